@@ -1,0 +1,219 @@
+"""The loop IR that both emitters spell out. Every decision is already made: lanes, masks, index widths, memory.
+
+Values are pure expressions: `Const`, `Call`, `Cast`, `Bitcast` and `Select` of the language, the conditions `TRUE`
+and `FALSE`, and the nodes below. Operands have equal lanes, except that a `Select` may have a scalar condition; both of
+its branches may be evaluated. Lanes are any positive number. Memory is touched only by statements, and bool is stored
+as uint8. After `legalise`, a `Call` is one of:
+
+    add sub mul neg        integers wrap; floats are IEEE, never contracted by the emitter
+    offset_add offset_mul  signed integers that do not overflow, such as addresses
+    quot rem               integers, rounding toward zero; the division never traps
+    shl shr                the count is below the width; shr follows the sign
+    min max                integers
+    and or xor not         integers and bool
+    lt le eq ne            only ne holds for NaN
+    div abs sqrt floor ceil rint, and fma (a * b + c, fused where that is fast)
+    exp log tanh erf sin cos pow    only those that the target's own library serves
+
+float16 is only moved, selected and cast to and from wider floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from tilewright.dsl.dtypes import DType
+from tilewright.dsl.index import Index, Var
+from tilewright.dsl.nodes import Expr
+
+Memory: TypeAlias = Literal["input", "output", "constant", "image", "scratch", "worker", "local", "private"]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Flat storage. `position` says which, or where, by kind of memory:
+
+    input, output, constant, image   the place in the call's list of buffers; an image is a constant in an image2d_t,
+                                     loaded four aligned lanes at a time
+    scratch    CPU: a byte offset into shared scratch. OpenCL: the place in the list of buffers
+    worker     CPU only: a byte offset into the running worker's scratch (worker 0 outside parallel loops)
+    local      OpenCL only: shared by the work-group, of constant size
+    private    registers or stack, of constant size, declared by `Allocate`
+    """
+
+    name: str
+    dtype: DType
+    size: Index  # elements
+    memory: Memory
+    position: Index
+
+
+@dataclass(eq=False)
+class Temp(Expr):
+    """A value with a name: a size, a stride, a loop counter or a loaded value. `name` is any text; `serial` is unique."""
+
+    name: str
+    serial: int
+    dtype: DType
+    lanes: int
+
+
+@dataclass(eq=False)
+class Vector(Expr):
+    """Constant lanes."""
+
+    values: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.values[0].dtype, len(self.values))
+
+
+@dataclass(eq=False)
+class Shuffle(Expr):
+    """Lanes picked from `sources` laid end to end; -1 picks any value. Sources may differ in lanes, or be scalars.
+
+    This is also broadcast, extraction, slicing and concatenation.
+    """
+
+    sources: tuple[Expr, ...]
+    picks: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.sources[0].dtype, len(self.picks))
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.sources
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Shuffle(tuple(operands), self.picks)
+
+
+@dataclass(frozen=True)
+class Address:
+    """Element `base + displacement` of `buffer`, and those after it; or one element per lane if `base` is a vector.
+
+    `base` is int32 or int64. The sum is a multiple of `multiple` elements.
+    """
+
+    buffer: Buffer
+    base: Expr
+    displacement: int = 0
+    multiple: int = 1
+
+
+@dataclass(frozen=True)
+class Let:
+    target: Temp
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Load:
+    """Lanes where `mask` (scalar or vector) is false touch no memory and read as 0."""
+
+    target: Temp
+    address: Address
+    mask: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Store:
+    """Lanes where `mask` (scalar or vector) is false touch no memory."""
+
+    address: Address
+    value: Expr
+    mask: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint; the address may lie outside the buffer."""
+
+    address: Address
+
+
+@dataclass(frozen=True)
+class Check:
+    """If any lane of `failed` is true, the call ends with `code`. Execution may go on until then."""
+
+    failed: Expr
+    code: int
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """The work-group waits here, and sees each other's writes to local memory."""
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """`buffer`, private or local, exists from here to the end of the enclosing block, with unspecified contents."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class For:
+    """`counter` runs from `start` to below `stop`. A parallel loop starts at 0, and has none inside it."""
+
+    counter: Temp
+    start: Expr
+    stop: Expr
+    body: Block
+    parallel: bool = False
+
+
+@dataclass(frozen=True)
+class If:
+    cond: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+Statement: TypeAlias = Let | Load | Store | Prefetch | Check | Barrier | Allocate | For | If
+Block: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How an OpenCL step is launched, and the values that tell a work-item its place."""
+
+    groups: Index
+    group_size: int
+    group: Temp
+    item: Temp
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage with everything that is computed inside it: a function on the CPU, a kernel in OpenCL."""
+
+    name: str
+    body: Block
+    grid: Grid | None = None
+
+
+@dataclass(frozen=True)
+class Module:
+    """The steps run in order. Offsets and sizes that are an `Index` use only the variables of `sizes`."""
+
+    name: str
+    steps: tuple[Step, ...]
+    sizes: tuple[tuple[Var, Temp], ...]  # int64, in the order of the signature
+    strides: tuple[Temp, ...]  # int64, in the order of the frame; empty for dense arrays
+    shared_scratch: Index  # CPU: bytes
+    worker_scratch: Index
+    temporaries: tuple[Index, ...]  # OpenCL: bytes of each scratch buffer
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, outer ones first."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, For):
+            yield from statements(statement.body)
+        elif isinstance(statement, If):
+            yield from statements(statement.then + statement.otherwise)

@@ -1,0 +1,1 @@
+"""What is computed: dtypes, index algebra, expressions, stages, the NumPy evaluator and gradients."""

@@ -1,0 +1,316 @@
+"""Value expressions, and the few traversals that every pass is written with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright.dsl.conditions import FALSE, TRUE, all_of, any_of, map_indices, negate
+from tilewright.dsl.dtypes import BOOL, DType, value_range
+from tilewright.dsl.index import Cond, Index, Var, substitute_index
+from tilewright.dsl.nodes import Expr
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+ReduceKind: TypeAlias = Literal["sum", "prod", "max", "min", "last", "argmax", "argmin"]
+
+
+class Axis(NamedTuple):
+    """`var` takes the values from 0 to `extent - 1`."""
+
+    var: Var
+    extent: Index
+
+
+@dataclass(eq=False)
+class Array:
+    """Anything that `Read` can read. The kinds that an op consists of are in `tensors`."""
+
+    name: str
+    shape: tuple[Index, ...]
+    dtype: DType
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+@dataclass(eq=False)
+class Const(Expr):
+    """Held as bytes, so that -0.0 and NaN intern correctly. Build one with `const`."""
+
+    data: bytes
+    dtype: DType
+
+    lanes = 1
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.data, self.dtype)[0].item()
+
+
+@dataclass(eq=False)
+class Read(Expr):
+    """An element. Each index is an `Index`, or an int64 expression if it depends on data."""
+
+    array: Array
+    indices: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.array.dtype, 1)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.indices
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Read(self.array, tuple(operands))
+
+    @property
+    def static(self) -> tuple[Index, ...] | None:
+        """The indices, unless one of them depends on data."""
+        indices = tuple(index for index in self.indices if isinstance(index, Index))
+        return indices if len(indices) == len(self.indices) else None
+
+
+@dataclass(eq=False)
+class Call(Expr):
+    """An operation with NumPy's meaning, on operands of one dtype. Comparisons give bool, the rest that dtype.
+
+    Numbers: add sub mul neg abs floordiv mod maximum minimum (NaN propagates, else the first wins a tie) lt le eq ne.
+    Floats: div pow sqrt floor ceil rint exp log tanh erf sin cos. Integers: shl shr. Integers and bool: and or xor not.
+    Bool also has eq and ne. The loop IR adds operations of its own.
+    """
+
+    op: str
+    args: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(BOOL if self.op in COMPARISONS else self.args[0].dtype, self.args[0].lanes)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.args
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return call(self.op, *operands)
+
+
+@dataclass(eq=False)
+class Cast(Expr):
+    """Integers wrap; float to integer truncates and saturates, with NaN giving 0; anything but zero is True."""
+
+    value: Expr
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, self.value.lanes)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return cast(operands[0], self.dtype)
+
+
+@dataclass(eq=False)
+class Bitcast(Expr):
+    value: Expr
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, self.value.lanes)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Bitcast(operands[0], self.dtype)
+
+
+@dataclass(eq=False)
+class Select(Expr):
+    """The branch not taken has no effect: its reads may lie outside, and its `Fail` does not count."""
+
+    cond: Expr
+    then: Expr
+    otherwise: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.then.dtype, self.then.lanes)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.cond, self.then, self.otherwise
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return select(*operands)
+
+
+@dataclass(eq=False)
+class Fail(Expr):
+    """Reaching this makes the call raise `message`. Its value is unspecified."""
+
+    message: str
+    dtype: DType
+
+    lanes = 1
+
+
+@dataclass(eq=False)
+class Reduce(Expr):
+    """`init` combined with `term` at every point of `axes` where `where` holds, in row-major order.
+
+    "last" keeps the final term. "argmax" and "argmin" give `label` at the first extreme term (or the first NaN), and
+    `init`, which is -1, if there is no term; a label is never negative. The other kinds ignore `label`.
+    """
+
+    kind: ReduceKind
+    axes: tuple[Axis, ...]
+    term: Expr
+    where: Expr
+    init: Expr
+    label: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.init.dtype, 1)
+        self.variables = self.variables.union(*[axis.extent.variables for axis in self.axes]).difference(
+            axis.var for axis in self.axes
+        )
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.term, self.where, self.init, self.label
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Reduce(self.kind, self.axes, *operands)
+
+
+def const(value: Any, dtype: DType) -> Expr:
+    """`value` rounded or wrapped to `dtype`."""
+    if dtype == BOOL:
+        return TRUE if value else FALSE
+    if dtype.kind in "iu":
+        return Const((int(value) % (1 << 8 * dtype.itemsize)).to_bytes(dtype.itemsize, "little"), dtype)
+    with np.errstate(over="ignore"):
+        return Const(np.array(value, dtype).tobytes(), dtype)
+
+
+def constant_value(expr: Expr) -> Any:
+    """The Python number that `expr` always has, or None."""
+    if isinstance(expr, Const):
+        return expr.value
+    if isinstance(expr, Index):
+        return expr.constant
+    return True if expr is TRUE else False if expr is FALSE else None
+
+
+def identity(kind: ReduceKind, dtype: DType) -> Expr:
+    """The value that combining with changes nothing."""
+    least, greatest = value_range(dtype)
+    return const({"prod": 1, "max": least, "argmax": least, "min": greatest, "argmin": greatest}.get(kind, 0), dtype)
+
+
+def call(op: str, *args: Expr) -> Expr:
+    """A `Call`, except that logic on index conditions stays an index condition."""
+    if args[0].dtype == BOOL and op in ("and", "or", "not"):
+        conds = [arg for arg in args if isinstance(arg, Cond)]
+        if len(conds) == len(args):
+            return negate(conds[0]) if op == "not" else all_of(conds) if op == "and" else any_of(conds)
+        if conds and conds[0] in (TRUE, FALSE):
+            other = args[1] if args[0] is conds[0] else args[0]
+            return other if (conds[0] is TRUE) == (op == "and") else conds[0]
+    return Call(op, args)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype == dtype:
+        return value
+    known = constant_value(value)
+    if known is not None and (isinstance(known, int) and abs(known) <= 2**53 or dtype.kind == "f" == value.dtype.kind):
+        return const(known, dtype)
+    return Cast(value, dtype)
+
+
+def select(cond: Expr, then: Expr, otherwise: Expr) -> Expr:
+    if cond is TRUE or then is otherwise and isinstance(cond, Cond):
+        return then
+    return otherwise if cond is FALSE else Select(cond, then, otherwise)
+
+
+def split_condition(cond: Expr) -> tuple[Cond, Expr]:
+    """The part of a conjunction that is about indices, and the part that is about data."""
+    static: list[Cond] = []
+    data: Expr = TRUE
+    seen: set[Expr] = set()
+    pending = [cond]
+    while pending:
+        part = pending.pop()
+        if part in seen:
+            continue
+        seen.add(part)
+        if isinstance(part, Cond):
+            static.append(part)
+        elif isinstance(part, Call) and part.op == "and":
+            pending += reversed(part.args)
+        else:
+            data = call("and", data, part)
+    return all_of(static), data
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct node once, operands first."""
+    seen: set[Expr] = set()
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            pending += [(operand, False) for operand in reversed(node.operands)]
+
+
+def reads(*roots: Expr) -> list[Read]:
+    return [node for node in walk(*roots) if isinstance(node, Read)]
+
+
+def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Rebuild from the leaves up, passing each rebuilt node through `change` once."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root):
+        old = node.operands
+        new = tuple([done[operand] for operand in old])
+        done[node] = change(node if new == old else node.rebuild(new))
+    return done[root]
+
+
+def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """Swap the given nodes, as they stand in `root`, for others."""
+    done = dict(replacements)
+    for node in walk(root):
+        if node not in done:
+            new = tuple([done[operand] for operand in node.operands])
+            done[node] = node if new == node.operands else node.rebuild(new)
+    return done[root]
+
+
+def substitute(root: Expr, values: Mapping[Var, Index]) -> Expr:
+    """Give variables other values. The extents of reductions depend on sizes alone, and stay."""
+
+    def change(node: Expr) -> Expr:
+        if isinstance(node, Index):
+            return substitute_index(node, values)
+        return substitute_cond(node, values) if isinstance(node, Cond) else node
+
+    return root if root.variables.isdisjoint(values) else transform(root, change)
+
+
+def substitute_cond(cond: Cond, values: Mapping[Var, Index]) -> Cond:
+    if cond.variables.isdisjoint(values):
+        return cond
+    return map_indices(cond, lambda index: substitute_index(index, values))

@@ -1,0 +1,8 @@
+"""Limits far above real use, past which an op is refused at once instead of compiling for ever."""
+
+MAX_RANK = 16
+MAX_STAGES = 5000
+MAX_EXPRESSION_DEPTH = 1000
+MAX_EXTENT = 2**48
+MAX_UNROLLED_STATEMENTS = 8192
+MAX_VECTOR_LANES = 256

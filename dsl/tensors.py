@@ -1,0 +1,98 @@
+"""What tracing an op produces: a graph of tensors, and the conditions on its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy.typing as npt
+
+from tilewright.dsl.expr import Array, Axis, reads
+from tilewright.dsl.index import Cond, Var
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.spec import Spec
+
+
+class Input(Array):
+    """A tensor passed on each call."""
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Array):
+    """A tensor known when compiling. `data` is dense and read-only."""
+
+    data: npt.NDArray[Any]
+
+
+@dataclass(eq=False, repr=False)
+class Compute(Array):
+    """`self[axes] = body`."""
+
+    axes: tuple[Axis, ...]
+    body: Expr
+
+
+@dataclass(eq=False, repr=False)
+class Scatter(Array):
+    """Starts as `init`; then, at each point of `over` where `where` holds, `value` is combined into `self[at]`.
+
+    A target outside the tensor is dropped, and its `value` is not evaluated. (To refuse one, `where` holds a `Fail`.)
+    Each of `at` is an `Index`, or an int64 expression if it depends on data.
+    """
+
+    over: tuple[Axis, ...]
+    at: tuple[Expr, ...]
+    value: Expr
+    where: Expr
+    combine: Literal["sum", "max", "min", "last"]
+    init: Expr
+
+
+class Requirement(NamedTuple):
+    """A condition on sizes that every call must meet."""
+
+    cond: Cond
+    message: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """A traced op. Names of inputs and of stages are unique; each output is a stage of its own."""
+
+    name: str
+    inputs: tuple[Input, ...]
+    outputs: tuple[Array, ...]
+    input_specs: tuple[Spec, ...]
+    output_specs: tuple[Spec, ...]
+    returns_tuple: bool
+    sizes: tuple[Var, ...]  # in order of first appearance
+    requirements: tuple[Requirement, ...]
+    attributes: Mapping[str, Any]
+
+
+def expressions(array: Array) -> tuple[Expr, ...]:
+    """Everything that the definition of `array` evaluates."""
+    if isinstance(array, Compute):
+        return (array.body,)
+    return (array.value, array.where, array.init, *array.at) if isinstance(array, Scatter) else ()
+
+
+def producers(array: Array) -> list[Array]:
+    return list(dict.fromkeys(read.array for read in reads(*expressions(array))))
+
+
+def topological(outputs: Iterable[Array]) -> list[Array]:
+    """Every tensor that `outputs` depend on, and themselves, producers first."""
+    order: list[Array] = []
+    seen: set[Array] = set()
+    pending = [(array, False) for array in reversed(list(outputs))]
+    while pending:
+        array, expanded = pending.pop()
+        if expanded:
+            order.append(array)
+        elif array not in seen:
+            seen.add(array)
+            pending.append((array, True))
+            pending += [(producer, False) for producer in reversed(producers(array))]
+    return order

@@ -1,0 +1,93 @@
+"""What the code generator hands to the runtime, and what a kernel file stores.
+
+A CPU object exports one function, `int32_t tw_entry(const tw_frame *frame)`:
+
+    typedef void (*tw_task)(void *closure, int64_t begin, int64_t end, int64_t worker);
+    typedef struct {
+        void *const *buffers;    // inputs, outputs, then constants (those aligned to 64 bytes)
+        const int64_t *sizes;    // in the order of Signature.sizes
+        const int64_t *strides;  // strided code only: in elements, every axis of every input, then of every output
+        char *scratch;           // aligned to 64: shared_scratch bytes, then worker_scratch bytes for each worker
+        void (*parallel_for)(void *pool, tw_task task, void *closure, int64_t count);
+        void *pool;
+    } tw_frame;
+
+`parallel_for` covers [0, count) with disjoint ranges and returns when all are done; tasks that run at once get
+different `worker` numbers. The result is 0, or n if the check described by `Artifact.failures[n - 1]` failed.
+The caller has checked shapes and requirements, that data is aligned to its element size, that last axes are dense,
+and that no output overlaps another array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy.typing as npt
+
+from tilewright.dsl.index import Index, Var
+from tilewright.dsl.spec import Spec
+from tilewright.dsl.tensors import Requirement
+from tilewright.runtime.targets import CpuTarget, OpenClTarget
+
+ENTRY_POINT = "tw_entry"
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    input_names: tuple[str, ...]
+    inputs: tuple[Spec, ...]
+    output_names: tuple[str, ...]
+    outputs: tuple[Spec, ...]
+    returns_tuple: bool
+    sizes: tuple[Var, ...]
+    requirements: tuple[Requirement, ...]
+    attributes: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class CpuCode:
+    target: CpuTarget
+    strided: bool  # whether it reads `frame->strides`; if not, every array is dense
+    object_code: bytes
+    shared_scratch: Index  # bytes, a multiple of 64
+    worker_scratch: Index  # likewise
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One enqueue of `groups * group_size` work-items, in one dimension. No groups means nothing to do.
+
+    The kernel's arguments are `buffers`, then a `__global int *` for the number of a failed check if `checks`,
+    then each of Signature.sizes as a `long`.
+    """
+
+    kernel: str
+    buffers: tuple[int, ...]  # positions in: inputs, outputs, constants, temporaries
+    checks: bool
+    groups: Index
+    group_size: int
+
+
+@dataclass(frozen=True)
+class OpenClCode:
+    """Every array is dense and starts at the beginning of its buffer."""
+
+    target: OpenClTarget
+    source: str
+    launches: tuple[Launch, ...]
+    temporaries: tuple[Index, ...]  # bytes
+    images: frozenset[int] = frozenset()  # constants, by position, of shape (height, width, 4) passed as image2d_t
+
+
+@dataclass(frozen=True)
+class Artifact:
+    signature: Signature
+    code: CpuCode | OpenClCode
+    constants: tuple[npt.NDArray[Any], ...]
+    failures: tuple[str, ...]
+    schedule: str  # the directives that were used, as a schedule file
+    schedule_origin: str  # where they came from, in words
+    sources: Mapping[str, str]  # by kind, those that are cheap to keep: "axes", "loops"

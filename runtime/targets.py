@@ -1,0 +1,46 @@
+"""What the compiler knows about the hardware it generates code for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    name: str  # as a user would write it: "cpu", "x86-64-v3", "aarch64:cortex-a76"
+    family: str  # names the shipped schedule file: "x86-64-v3", "aarch64"
+    triple: str
+    cpu: str  # LLVM's name for the core
+    features: frozenset[str]  # every LLVM feature that generated code may use, without the "+"
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or self.triple.startswith("aarch64")
+
+    def has_masks(self, itemsize: int) -> bool:
+        """Whether a masked load or store of such elements is one instruction, not a branch per lane."""
+        return "avx512bw" in self.features or "avx" in self.features and itemsize >= 4
+
+
+@dataclass(frozen=True)
+class OpenClTarget:
+    name: str  # "opencl:<device name>"
+    family: str  # names the shipped schedule file: "sm_90" and the like for NVIDIA, else "opencl"
+    device: str
+    driver: str
+    is_gpu: bool
+    compute_units: int
+    max_group_size: int
+    local_bytes: int
+    max_allocation_bytes: int
+    has_fp64: bool
+    max_image_size: tuple[int, int]  # width and height; zeros without image support
+    nvidia_capability: int  # 90 for sm_90; 0 for other makers
+
+
+Target: TypeAlias = CpuTarget | OpenClTarget

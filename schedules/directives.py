@@ -1,0 +1,133 @@
+"""Directives as plain data. In a file, the first field is the value of the key that names the directive."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Tail: TypeAlias = Literal["guard", "shift", "peel", "pad"]
+
+
+@dataclass(frozen=True)
+class Directive:
+    where: str | None = field(default=None, compare=False, kw_only=True, repr=False)  # "file:line", for errors
+
+
+@dataclass(frozen=True)
+class Split(Directive):
+    """`into` names the outer and inner loop; by default they are `<loop>_outer` and `<loop>_inner`."""
+
+    loop: str
+    by: int
+    into: tuple[str, ...] = ()
+    tail: Tail = "guard"
+
+
+@dataclass(frozen=True)
+class Fuse(Directive):
+    """`loops`, outermost first, become one, by default named by joining theirs with "_"."""
+
+    loops: tuple[str, ...]
+    into: str = ""
+
+
+@dataclass(frozen=True)
+class Reorder(Directive):
+    """`loops` take, in this order from the outside in, the places that they hold between them."""
+
+    loops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unroll(Directive):
+    loop: str
+
+
+@dataclass(frozen=True)
+class Vectorize(Directive):
+    loop: str
+
+
+@dataclass(frozen=True)
+class Parallel(Directive):
+    loop: str
+
+
+@dataclass(frozen=True)
+class Bind(Directive):
+    loop: str
+    to: Literal["group", "item"]
+
+
+@dataclass(frozen=True)
+class Inline(Directive):
+    """`inline = false` keeps the stage as a whole tensor."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
+class ComputeAt(Directive):
+    place: str  # "stage.loop"
+
+
+@dataclass(frozen=True)
+class Pack(Directive):
+    """Read `tensor` through a copy, made inside the loop `at` or else before the stage.
+
+    With `layout` the copy has one axis per named loop. Without, it keeps the tensor's axes and gains its padding.
+    """
+
+    tensor: str
+    at: str = ""
+    layout: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Accumulate(Directive):
+    """Gather the terms from `loop` inward in fresh accumulators, then add those to the outer ones."""
+
+    loop: str
+
+
+@dataclass(frozen=True)
+class SplitReduction(Directive):
+    """Cut the reduction `axis` into `parts`, computed by a new stage `<stage>_partial`. It comes first in its list."""
+
+    axis: str
+    parts: int
+
+
+@dataclass(frozen=True)
+class Partition(Directive):
+    loop: str
+
+
+@dataclass(frozen=True)
+class Prefetch(Directive):
+    """Ask for what the iteration of `at` that is `distance` ahead will read from `tensor`."""
+
+    tensor: str
+    at: str
+    distance: int = 1
+
+
+DIRECTIVES: Mapping[str, type[Directive]] = {
+    "split": Split,
+    "fuse": Fuse,
+    "reorder": Reorder,
+    "unroll": Unroll,
+    "vectorize": Vectorize,
+    "parallel": Parallel,
+    "bind": Bind,
+    "inline": Inline,
+    "compute_at": ComputeAt,
+    "pack": Pack,
+    "accumulate": Accumulate,
+    "split_reduction": SplitReduction,
+    "partition": Partition,
+    "prefetch": Prefetch,
+}
+
+StageDirectives: TypeAlias = Mapping[str, tuple[Directive, ...]]
