@@ -1,1 +1,5 @@
 """Tilewright."""
+
+from tilewright.dsl.errors import Error
+
+__all__ = ["Error"]
