@@ -54,6 +54,7 @@ class CpuCode:
     object_code: bytes
     shared_scratch: Index  # bytes, a multiple of 64
     worker_scratch: Index  # likewise
+    llvm_ir: str | bytes  # what `object_code` was compiled from, for export: text, or bitcode once it has been saved
 
 
 @dataclass(frozen=True)

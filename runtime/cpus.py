@@ -1,0 +1,149 @@
+"""The CPUs that can be named as targets, and the one this process runs on."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+from pathlib import Path
+
+from tilewright.dsl.errors import Error
+from tilewright.runtime.targets import CpuTarget
+
+KIB = 1024
+
+
+def _features(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+_V2 = _features("cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3")
+_V3 = _V2 | _features("avx avx2 bmi bmi2 f16c fma lzcnt movbe")
+_V4 = _V3 | _features("avx512bw avx512cd avx512dq avx512f avx512vl")
+_X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+_ARMV8 = _features("fp-armv8 neon")
+_ARMV8_2 = _ARMV8 | _features("dotprod fullfp16 lse rcpc rdm")
+
+# Every optional feature that LLVM may use without being asked through an intrinsic. Those that a target does not list
+# are switched off, so that its list is all that has to be checked before its code runs.
+_OPTIONAL = {
+    "x86_64": _V4
+    | _features(
+        "adx avx10.1 avx10.2 avx512bf16 avx512bitalg avx512fp16 avx512ifma avx512vbmi avx512vbmi2 avx512vnni "
+        "avx512vpopcntdq avxifma avxneconvert avxvnni avxvnniint16 avxvnniint8 ccmp cf egpr fma4 gfni ndd nf pclmul "
+        "ppx prfchw push2pop2 sse4a tbm vpclmulqdq xop zu"
+    ),
+    "aarch64": _ARMV8_2
+    | _features("aes bf16 complxnum cssc fp16fml fptoint i8mm lse2 mops pauth rcpc-immo sha3 sme sve sve2"),
+}
+
+# Bits of Linux's AT_HWCAP on aarch64.
+_HWCAP_BITS = {"fp-armv8": 0, "neon": 1, "lse": 8, "fullfp16": 10, "rdm": 12, "rcpc": 15, "dotprod": 20}
+
+# Features, then typical sizes in KiB of the first-level data cache and of one core's share of the second level.
+_ARM_CORES = {
+    "cortex-a53": (_ARMV8, 32, 128),
+    "cortex-a55": (_ARMV8_2, 32, 128),
+    "cortex-a57": (_ARMV8, 32, 512),
+    "cortex-a72": (_ARMV8, 32, 256),
+    "cortex-a73": (_ARMV8, 64, 256),
+    "cortex-a75": (_ARMV8_2, 64, 256),
+    "cortex-a76": (_ARMV8_2, 64, 256),
+    "cortex-a77": (_ARMV8_2, 64, 256),
+    "cortex-a78": (_ARMV8_2, 32, 256),
+    "cortex-a510": (_ARMV8_2, 32, 128),
+    "cortex-a710": (_ARMV8_2, 32, 256),
+    "cortex-x1": (_ARMV8_2, 64, 1024),
+    "neoverse-n1": (_ARMV8_2, 64, 1024),
+    "neoverse-n2": (_ARMV8_2, 64, 1024),
+    "neoverse-v1": (_ARMV8_2, 64, 1024),
+    "neoverse-v2": (_ARMV8_2, 64, 1024),
+}
+
+
+def _x86(name: str, triple: str, cpu: str, features: frozenset[str], l1: int, l2: int) -> CpuTarget:
+    family = max((level for level, needed in _X86_LEVELS.items() if needed <= features), default="x86-64")
+    vector_bytes, registers = {"x86-64-v4": (64, 32), "x86-64-v3": (32, 16)}.get(family, (16, 16))
+    return CpuTarget(name, family, triple, cpu, features, vector_bytes, registers, l1, l2)
+
+
+def _arm(name: str, triple: str, cpu: str, features: frozenset[str], l1: int, l2: int) -> CpuTarget:
+    return CpuTarget(name, "aarch64", triple, cpu, features, 16, 32, l1, l2)
+
+
+def _named_cpus() -> dict[str, CpuTarget]:
+    targets = [
+        _x86(level, "x86_64-unknown-linux-gnu", level, features, 32 * KIB, l2 * KIB)
+        for (level, features), l2 in zip(_X86_LEVELS.items(), (256, 512, 1024), strict=True)
+    ]
+    for system, triple in (
+        ("aarch64", "aarch64-unknown-linux-gnu"),
+        ("aarch64-android", "aarch64-unknown-linux-android"),
+    ):
+        targets.append(_arm(system, triple, "generic", _ARMV8, 32 * KIB, 256 * KIB))
+        for core, (features, l1, l2) in _ARM_CORES.items():
+            targets.append(_arm(f"{system}:{core}", triple, core, features, l1 * KIB, l2 * KIB))
+    return {target.name: target for target in targets}
+
+
+NAMED_CPUS = _named_cpus()
+
+
+def architecture(triple: str) -> str:
+    return triple.split("-")[0].replace("arm64", "aarch64")
+
+
+def platform_of(triple: str) -> str:
+    """The architecture and system, in words. Code runs only where both are the same."""
+    systems = {"android": "Android", "linux": "Linux", "apple": "macOS", "windows": "Windows"}
+    return f"{architecture(triple)} {next((name for key, name in systems.items() if key in triple), triple)}"
+
+
+def llvm_features(target: CpuTarget) -> str:
+    absent = _OPTIONAL[architecture(target.triple)] - target.features
+    switches = [f"-{name}" for name in sorted(absent)] + [f"+{name}" for name in sorted(target.features)]
+    if target.vector_bytes == 64:
+        switches.append("-prefer-256-bit")  # Intel's tuning would otherwise halve some of our vectors
+    return ",".join(switches)
+
+
+def _cache_bytes(level: int, default: int) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+            if int((folder / "level").read_text()) == level and "Instruction" not in (folder / "type").read_text():
+                return int((folder / "size").read_text().strip().removesuffix("K")) * KIB or default
+    return default
+
+
+def _arm_host_features() -> frozenset[str]:
+    if sys.platform == "darwin":
+        return _ARMV8_2
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.restype = ctypes.c_ulong
+    capabilities = getauxval(ctypes.c_ulong(16))
+    return frozenset(name for name, bit in _HWCAP_BITS.items() if capabilities >> bit & 1)
+
+
+@functools.cache
+def host_cpu() -> CpuTarget:
+    from llvmlite import binding
+
+    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
+    if architecture(triple) not in _OPTIONAL or "windows" in triple:
+        raise Error(f"CPU kernels run on x86-64 and aarch64, under Linux or macOS; this is {platform_of(triple)}")
+    l1, l2 = _cache_bytes(1, 32 * KIB), _cache_bytes(2, 512 * KIB)
+    if architecture(triple) == "aarch64":
+        return _arm("cpu", triple, cpu, _arm_host_features(), l1, l2)
+    present = frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
+    # Virtual machines can report the model number of a 32-bit core, which LLVM refuses by aborting.
+    return _x86("cpu", triple, cpu if "sse4.2" in present else "x86-64", present & _OPTIONAL["x86_64"], l1, l2)
+
+
+def why_not_runnable(target: CpuTarget) -> str | None:
+    """What keeps code for `target` from running in this process, if anything does."""
+    host = host_cpu()
+    if platform_of(target.triple) != platform_of(host.triple):
+        return f"it is for {platform_of(target.triple)}, and this machine is {platform_of(host.triple)}"
+    missing = sorted(target.features - host.features)
+    return f"this CPU lacks the instructions {', '.join(missing)}" if missing else None

@@ -1,0 +1,123 @@
+"""LLVM IR to object code, and object code into this process."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, Protocol, overload
+
+from llvmlite import binding
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+from tilewright.runtime.cpus import llvm_features
+from tilewright.runtime.targets import CpuTarget
+
+# Target machines and the JIT are shared. Holding the lock across a fork keeps the child from inheriting it locked.
+_LOCK = threading.RLock()
+os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+_library_numbers = itertools.count()
+
+
+class Library(Protocol):
+    """Loaded code, which is unloaded when this object goes."""
+
+    def __getitem__(self, symbol: str) -> int:
+        """The address of `symbol`."""
+
+
+@functools.cache
+def _machine(target: CpuTarget) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=llvm_features(target), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@contextlib.contextmanager
+def parsed(source: str | bytes, *others: str | bytes) -> Iterator[Any]:
+    """The llvmlite module of text or bitcode, with `others` linked in. Invalid IR raises RuntimeError."""
+
+    def parse(ir: str | bytes) -> Any:
+        module = (binding.parse_assembly if isinstance(ir, str) else binding.parse_bitcode)(ir, context)
+        try:
+            module.verify()  # compiling invalid IR would kill the process
+        except RuntimeError:
+            module.close()
+            raise
+        return module
+
+    # A context keeps every type and constant it has seen, so each module gets its own.
+    with _LOCK, binding.create_context() as context, parse(source) as module:
+        for other in others:
+            linked = parse(other)
+            linked.triple, linked.data_layout = module.triple, module.data_layout
+            module.link_in(linked)
+        yield module
+
+
+def _optimise(module: Any, machine: Any) -> None:
+    with binding.create_pipeline_tuning_options(speed_level=2) as options:
+        # Schedules decide what is vectorised and unrolled.
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        with binding.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
+            passes.run(module, builder)
+            NewPassManager._dispose(passes)  # llvmlite's own close() frees nothing: 80 KB a module
+            passes.detach()
+
+
+def compile_module(module: Any, target: CpuTarget, *, assembly: bool = False) -> Any:
+    """Optimise a module from `parsed`, and return its object code or its assembly."""
+    machine = _machine(target)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    _optimise(module, machine)
+    return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+
+
+@overload
+def compile_ir(text: str | bytes, target: CpuTarget, *, assembly: Literal[False] = False) -> bytes: ...
+@overload
+def compile_ir(text: str | bytes, target: CpuTarget, *, assembly: Literal[True]) -> str: ...
+def compile_ir(text: str | bytes, target: CpuTarget, *, assembly: bool = False) -> Any:
+    """Position-independent object code, or assembly. The IR needs no triple, data layout or CPU attributes."""
+    with parsed(text) as module:
+        return compile_module(module, target, assembly=assembly)
+
+
+def as_bitcode(ir: str | bytes) -> bytes:
+    """Later versions of LLVM promise to read bitcode, but not text."""
+    if isinstance(ir, bytes):
+        return ir
+    with parsed(ir) as module:
+        return bytes(module.as_bitcode())
+
+
+def as_text(ir: str | bytes) -> str:
+    if isinstance(ir, str):
+        return ir
+    with parsed(ir) as module:
+        return str(module)
+
+
+@functools.cache
+def _jit() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    # JITLink keeps an object's sections together, as the small code model needs however full the address space is.
+    return binding.create_lljit_compiler(use_jit_link=True)
+
+
+def load_object(object_code: bytes, symbols: Iterable[str]) -> Library:
+    """Link code for this machine against the process. Raises RuntimeError if it is damaged or a symbol is missing."""
+    builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    with _LOCK:
+        library: Library = builder.link(_jit(), f"tilewright{next(_library_numbers)}")
+    return library

@@ -1,0 +1,1 @@
+"""Running kernels on OpenCL devices. Importing a module of this package imports pyopencl."""
