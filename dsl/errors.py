@@ -31,11 +31,15 @@ class ScheduleError(Error):
     """A directive that does not fit its stage or target, or that would change the result."""
 
 
+def is_users_file(filename: str) -> bool:
+    return not filename.startswith((*_OWN_FOLDERS, "<frozen")) and not filename.endswith("contextlib.py")
+
+
 def user_line() -> str | None:
     """The "file:line" of the innermost caller outside this package."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_OWN_FOLDERS) and "contextlib" not in frame.f_code.co_filename:
+        if is_users_file(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return None

@@ -1,5 +1,79 @@
-"""Tilewright."""
+"""Tilewright: declare an operator once, as index expressions, and get fast CPU and OpenCL kernels.
 
-from tilewright.dsl.errors import Error
+Names are imported on first use, so that loading a saved kernel never pays for the compiler.
+"""
 
-__all__ = ["Error"]
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilewright.describe import infer, validate
+    from tilewright.dsl.errors import Error
+    from tilewright.dsl.functions import (
+        abs,
+        bitcast,
+        ceil,
+        checked,
+        clip,
+        cos,
+        erf,
+        exp,
+        floor,
+        log,
+        maximum,
+        minimum,
+        rint,
+        sin,
+        sqrt,
+        tanh,
+        where,
+    )
+    from tilewright.dsl.handles import Tensor, const
+    from tilewright.dsl.language import argmax, argmin, compute, max, min, prod, require, scatter, size, sum
+    from tilewright.dsl.spec import Spec, spec
+    from tilewright.declare import Op, op
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "dsl.errors": "Error",
+    "dsl.spec": "Spec spec",
+    "dsl.handles": "Tensor const",
+    "dsl.language": "compute scatter require size sum prod max min argmax argmin",
+    "dsl.functions": "where maximum minimum clip abs floor ceil rint sqrt exp log tanh erf sin cos bitcast checked",
+    "declare": "Op op",
+    "describe": "infer validate",
+    "compiler": "compile",
+    "gradients": "grad",
+    "runtime.kernel": "Kernel",
+    "runtime.kernel_file": "load",
+    "schedules.builder": "Schedule",
+    "tuning": "tune",
+    "interop.torch": "to_torch",
+    "interop.onnx": "from_onnx",
+}
+_MODULES = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+__all__ = [
+    "Error", "Op", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
+    "clip", "compute", "const", "cos", "erf", "exp", "floor", "infer", "log", "max", "maximum",
+    "min", "minimum", "op", "prod", "require", "rint", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh",
+    "validate", "where",
+]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "ops":
+            return importlib.import_module("tilewright.ops")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"tilewright.{_MODULES[name]}"), name)
+        return globals()[name]

@@ -1,0 +1,191 @@
+"""The tensors that users hold inside an op, and the stages that whole-tensor arithmetic makes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tilewright.dsl import scalars
+from tilewright.dsl.conditions import FALSE, TRUE, is_zero, non_negative, within
+from tilewright.dsl.dtypes import INT64, DType, as_dtype, is_integer
+from tilewright.dsl.errors import Error, user_line
+from tilewright.dsl.expr import Array, Axis, Fail, Read, call, cast, select
+from tilewright.dsl.index import ONE, ZERO, Cond, Index, fresh_var
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.recording import recording
+from tilewright.dsl.scalars import Operand, Scalar, as_scalar
+from tilewright.dsl.spec import Quantisation, Quantised, Spec, as_extents, as_quantisation
+from tilewright.dsl.tensors import Compute, Constant, Requirement
+
+
+def size_value(extent: Index) -> Any:
+    """An extent as users see it: an int, or a scalar if it is given at call time."""
+    return Scalar(extent, True) if extent.terms else extent.offset
+
+
+class Tensor(Operand, Quantised):
+    """An input, a constant or a stage. Operators work on it whole, with NumPy's broadcasting."""
+
+    def __init__(self, array: Array, quantisation: Quantisation | None = None) -> None:
+        self._array = array
+        self.quantisation = quantisation or Quantisation()
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(size_value, self._array.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self._array.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._array.dtype
+
+    def quantised(self, scale: Any, zero_point: Any = None, axis: int | None = None) -> Tensor:
+        """The same integers, marked as standing for `scale * (stored - zero_point)`. A scale of None unmarks them."""
+        return Tensor(self._array, as_quantisation(self._array.shape, self.dtype, scale, zero_point, axis))
+
+    def __getitem__(self, key: Any) -> Scalar:
+        read = self._read(key)
+        line = user_line()
+        recording().read_lines.setdefault(read, line)
+        if read.static is not None:
+            return Scalar(read)
+        loaded = [(i, n) for i, n in zip(read.indices, self._array.shape, strict=True) if not isinstance(i, Index)]
+        message = f"an index loaded from a tensor lies outside {self!r}" + (f" (read at {line})" if line else "")
+        return Scalar(select(in_range(loaded), read, Fail(message, self.dtype)))
+
+    def get(self, key: Any, default: Any = 0) -> Scalar:
+        """The element at `key`, or `default` where that lies outside."""
+        read = self._read(key)
+        inside = in_range(list(zip(read.indices, self._array.shape, strict=True)))
+        return scalars.where(Scalar(inside), Scalar(read), default)
+
+    def _read(self, key: Any) -> Read:
+        parts = tuple(key) if isinstance(key, tuple | list) else (key,)
+        if any(isinstance(part, slice) or part is None or part is Ellipsis for part in parts):
+            raise Error(f"{self!r} is read one element at a time: write the slice as a tw.compute")
+        if len(parts) != self.ndim:
+            raise Error(f"{self!r} has {self.ndim} axes, but is read with {len(parts)} indices")
+        return Read(self._array, tuple(map(as_position, parts)))
+
+    def astype(self, dtype: Any) -> Any:
+        return self if as_dtype(dtype) == self.dtype and self.scale is None else super().astype(dtype)
+
+    def _apply(self, function: Callable[..., Scalar], *operands: Any) -> Any:
+        return elementwise(function, *operands)
+
+    def __bool__(self) -> NoReturn:
+        raise Error(f"Python cannot branch on {self!r}: use tw.where, or `is None` for an optional tensor")
+
+    def __iter__(self) -> NoReturn:
+        raise Error(f"Python cannot loop over {self!r}: use tw.compute or tw.sum")
+
+    def __repr__(self) -> str:
+        return f"{self._array.name or 'the tensor'} of shape ({', '.join(map(str, self._array.shape))})"
+
+
+def array_of(tensor: Tensor) -> Array:
+    return tensor._array
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tensor._array.shape, tensor.dtype, tensor.quantisation)
+
+
+def as_position(given: Any) -> Expr:
+    value = as_scalar(given)
+    if not is_integer(value.dtype):
+        raise Error(f"an index must be an integer, not {value.dtype}: divide with //, or convert with .astype('int32')")
+    index = scalars.as_index(value)
+    return cast(value.node, INT64) if index is None else index
+
+
+def in_range(positions: Sequence[tuple[Expr, Index]]) -> Expr:
+    """Whether each position lies below its extent and is not negative."""
+    inside: Expr = TRUE
+    for position, extent in sorted(positions, key=lambda pair: not isinstance(pair[0], Index)):
+        if isinstance(position, Index):
+            inside = call("and", inside, within(position, extent))
+        else:
+            inside = call("and", inside, call("and", call("le", ZERO, position), call("lt", position, extent)))
+    return inside
+
+
+def const(array: Any, *, scale: Any = None, zero_point: Any = None, axis: int | None = None) -> Tensor:
+    """A tensor whose values are known when compiling, such as weights. The data is copied now."""
+    if isinstance(array, Operand | Spec):
+        raise Error(f"tw.const needs an array of values, not {array!r}")
+    try:
+        source = array.detach() if hasattr(array, "detach") else array
+        data = np.asarray(source if hasattr(source, "__array__") or not hasattr(source, "__dlpack__")
+                          else np.from_dlpack(source))  # fmt: skip
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise Error(f"tw.const cannot read this {type(array).__name__} as an array: {error}", user_line()) from None
+    unasked_float64 = data.dtype == np.float64 and not hasattr(array, "dtype")
+    data = np.array(data, as_dtype("float32" if unasked_float64 else data.dtype), order="C")
+    data.flags.writeable = False
+    shape = as_extents(data.shape)
+    quantisation = as_quantisation(shape, data.dtype, scale, zero_point, axis)
+    return Tensor(Constant("const", shape, data.dtype, data), quantisation)
+
+
+def add_requirement(cond: Cond, message: str) -> None:
+    if cond is FALSE:
+        raise Error(message)
+    if cond is not TRUE:
+        recording().requirements.append(Requirement(cond, message))
+
+
+def make_axes(names: Sequence[str], extents: Sequence[Index]) -> tuple[Axis, ...]:
+    for extent in extents:
+        add_requirement(non_negative(extent), f"the size {extent} would be negative")
+    return tuple(Axis(fresh_var(name), extent) for name, extent in zip(names, extents, strict=True))
+
+
+def axis_values(axes: Sequence[Axis]) -> list[Scalar]:
+    return [Scalar(axis.var.index, True) for axis in axes]
+
+
+def compute_stage(axes: tuple[Axis, ...], value: Any, name: str = "") -> Tensor:
+    result = as_scalar(value)
+    body = scalars.convert(result, result.dtype)
+    stage = Compute(name, tuple(axis.extent for axis in axes), body.dtype, axes, body)
+    recording().add_stage(stage)
+    return Tensor(stage)
+
+
+def axis_names(array: Array) -> list[str]:
+    return (
+        [a.var.name for a in array.axes] if isinstance(array, Compute) else [f"i{d}" for d in range(len(array.shape))]
+    )
+
+
+def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of scalars, or a stage that applies it throughout if any operand is a tensor."""
+    given = [const(x) if isinstance(x, np.ndarray) and x.ndim else x for x in operands]
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    if not tensors:
+        return function(*given)
+    if any(isinstance(x, Scalar) and not all(var.is_size for var in x.node.variables) for x in given):
+        tensors = [x for x in tensors if x.ndim]  # inside a lambda, only a tensor without axes can stand for a value
+        return function(*[x[()] if isinstance(x, Tensor) and not tensors else x for x in given])
+    widest = max(tensors, key=lambda x: (x.ndim, isinstance(x._array, Compute)))
+    shape = [ONE] * widest.ndim
+    for x in tensors:
+        for d, extent in enumerate(x._array.shape, len(shape) - x.ndim):
+            if shape[d] is ONE:
+                shape[d] = extent
+            elif extent is not ONE:
+                add_requirement(is_zero(extent - shape[d]), f"cannot broadcast {' with '.join(map(repr, tensors))}")
+                shape[d] = shape[d] if extent.terms else extent
+    axes = make_axes(axis_names(widest._array), shape)
+    at = axis_values(axes)
+
+    def element(x: Tensor) -> Scalar:
+        return x[tuple(0 if n is ONE else i for i, n in zip(at[len(at) - x.ndim :], x._array.shape, strict=True))]
+
+    return compute_stage(axes, function(*[element(x) if isinstance(x, Tensor) else x for x in given]))

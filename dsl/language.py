@@ -1,0 +1,203 @@
+"""The constructs that declare stages: compute, scatter, the reductions, and conditions on sizes."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+from tilewright.dsl import dtypes
+from tilewright.dsl.conditions import TRUE, less
+from tilewright.dsl.errors import Error, suggest
+from tilewright.dsl.expr import Axis, Call, Cast, Fail, Reduce, ReduceKind, Select, call, cast, const, identity, select
+from tilewright.dsl.handles import (
+    Tensor,
+    add_requirement,
+    as_position,
+    axis_values,
+    compute_stage,
+    in_range,
+    make_axes,
+    size_value,
+)
+from tilewright.dsl.index import ZERO, Cond, product
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.recording import recording
+from tilewright.dsl.scalars import Scalar, as_condition, as_scalar, common_dtype, convert
+from tilewright.dsl.spec import as_extent, as_extents
+from tilewright.dsl.tensors import Scatter
+
+Formula = Callable[..., Any]
+_COMBINE: dict[str, Literal["sum", "max", "min", "last"]] = {"add": "sum", "max": "max", "min": "min", "set": "last"}
+
+
+def size(value: Any) -> Any:
+    """A size to compute with: a number stays one, and a string becomes the size of that name, given at call time."""
+    return size_value(as_extent(value))
+
+
+def require(condition: Any, message: str = "") -> None:
+    """Refuse sizes that do not meet `condition`: when compiling or, if it has symbolic sizes, on each call."""
+    cond = as_condition(condition)
+    if not isinstance(cond, Cond) or not all(var.is_size for var in cond.variables):
+        raise Error("tw.require takes a condition on sizes and attributes; check elements with tw.checked")
+    add_requirement(cond, str(message) or "a tw.require of the op does not hold")
+
+
+def _axes_of(function: Formula, sizes: Any, prefix: str) -> tuple[Axis, ...]:
+    """One axis per extent, named after the parameters of `function`."""
+    extents = as_extents(sizes)
+    if not callable(function):
+        raise Error(f"expected a function of the axes, such as `lambda i, j: ...`, but got {function!r}")
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*extents)
+    except TypeError:
+        raise Error(f"there are {len(extents)} extents, but the function takes {signature}: give one each") from None
+    names = [p.name for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return make_axes((names + [f"{prefix}{d}" for d in range(len(names), len(extents))])[: len(extents)], extents)
+
+
+def _stage_name(name: str | None) -> str:
+    if name is not None and not (isinstance(name, str) and name):
+        raise Error(f"the name of a stage is some text, not {name!r}")
+    return name or ""
+
+
+def compute(shape: Any, formula: Formula, name: str | None = None) -> Tensor:
+    """The tensor whose element at each position is `formula(*position)`."""
+    axes = _axes_of(formula, shape, "i")
+    return compute_stage(axes, _one_value(formula(*axis_values(axes))), _stage_name(name))
+
+
+def _one_value(result: Any) -> Scalar:
+    return as_scalar(result[()] if isinstance(result, Tensor) and not result.ndim else result)
+
+
+def _accumulator(value: dtypes.DType, asked: Any) -> tuple[dtypes.DType, dtypes.DType]:
+    """The dtype that a sum or product is gathered in, and that of its result."""
+    if asked is not None:
+        return dtypes.as_dtype(asked), dtypes.as_dtype(asked)
+    if value == dtypes.FLOAT16:
+        return dtypes.FLOAT32, value
+    return (dtypes.INT32, dtypes.INT32) if value.itemsize < 4 else (value, value)
+
+
+def _widen(term: Expr, dtype: dtypes.DType) -> Expr:
+    """`term` as `dtype`. A float16 product is formed in the wider dtype, so that only the total is rounded."""
+    if term.dtype == dtypes.FLOAT16 and dtypes.is_float(dtype):
+        if isinstance(term, Call) and term.op == "mul":
+            return call("mul", *[cast(arg, dtype) for arg in term.args])
+        if isinstance(term, Select):
+            return select(term.cond, _widen(term.then, dtype), _widen(term.otherwise, dtype))
+    return cast(term, dtype)
+
+
+def _reduction(kind: ReduceKind, meaning: str) -> Callable[..., Scalar]:
+    def reduction(term: Formula, over: Any, *, where: Formula | None = None, dtype: Any = None) -> Scalar:
+        axes = _axes_of(term, over, "r")
+        at = axis_values(axes)
+        value = _one_value(term(*at))
+        node = convert(value, value.dtype)
+        counted = TRUE if where is None else as_condition(where(*at))
+        if kind in ("sum", "prod"):
+            gathered, result = _accumulator(value.dtype, dtype)
+            node = _widen(node, gathered)
+        else:
+            for axis in axes if where is None else ():
+                add_requirement(less(0, axis.extent), f"tw.{kind} over {axis.var} of extent {axis.extent} has no terms")
+            if kind in ("argmax", "argmin"):
+                return _position_of_extreme(kind, axes, node, counted, dtype)
+            result = value.dtype if dtype is None else dtypes.as_dtype(dtype)
+            node = cast(node, result)
+        if node.dtype != dtypes.BOOL:
+            return Scalar(cast(Reduce(kind, axes, node, counted, identity(kind, node.dtype), ZERO), result))
+        any_true = kind in ("sum", "max")
+        start = const(not any_true, dtypes.UINT8)
+        return Scalar(
+            Cast(Reduce("max" if any_true else "min", axes, cast(node, start.dtype), counted, start, ZERO), result)
+        )
+
+    reduction.__name__ = reduction.__qualname__ = kind
+    reduction.__doc__ = f"{meaning} `term(*r)` for every `r` below `over` where `where(*r)` holds."
+    return reduction
+
+
+def _position_of_extreme(kind: ReduceKind, axes: tuple[Axis, ...], term: Expr, where: Expr, dtype: Any) -> Scalar:
+    count = product(axis.extent for axis in axes)
+    result = dtypes.INT32 if dtype is None else dtypes.as_dtype(dtype)
+    if not dtypes.is_integer(result):
+        raise Error(f"tw.{kind} gives a position, so its dtype must be an integer, not {result}")
+    gathered = dtypes.INT64 if result.itemsize == 8 else dtypes.INT32
+    most = builtins.min(int(dtypes.value_range(result)[1]), int(dtypes.value_range(gathered)[1])) + 1
+    if gathered == dtypes.INT32:
+        add_requirement(
+            less(count, most + 1), f"{count} positions do not fit {result}: pass dtype='int64' to tw.{kind}"
+        )
+    position = ZERO
+    for var, extent in axes:
+        position = position * extent + var.index
+    term = cast(term, dtypes.UINT8) if term.dtype == dtypes.BOOL else term
+    return Scalar(cast(Reduce(kind, axes, term, where, const(-1, gathered), cast(position, gathered)), result))
+
+
+sum = _reduction("sum", "The sum of")
+prod = _reduction("prod", "The product of")
+max = _reduction("max", "The greatest (NaN if any is) of")
+min = _reduction("min", "The least (NaN if any is) of")
+argmax = _reduction("argmax", "The row-major position (-1 if none) of the first NaN, or else first greatest, of")
+argmin = _reduction("argmin", "The row-major position (-1 if none) of the first NaN, or else first least, of")
+
+
+def scatter(
+    shape: Any,
+    over: Any,
+    at: Formula,
+    value: Formula,
+    *,
+    where: Formula | None = None,
+    combine: str = "add",
+    init: Any = 0,
+    outside: str = "drop",
+    dtype: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    """A tensor that starts as `init`; for every `r` below `over`, `value(*r)` is combined into the element `at(*r)`.
+
+    `combine` is "add", "max", "min" or "set" (the last wins). A target outside the tensor is dropped or, with
+    `outside="error"`, fails the call. Points where `where(*r)` is false are left out. `dtype` is as for `tw.sum`.
+    """
+    if combine not in _COMBINE:
+        raise Error(f"unknown combine={combine!r}. {suggest(combine, _COMBINE)}")
+    if outside not in ("drop", "error"):
+        raise Error(f"unknown outside={outside!r}. {suggest(outside, ('drop', 'error'))}")
+    extents, axes = as_extents(shape), _axes_of(at, over, "r")
+    own_axes = make_axes([f"i{d}" for d in range(len(extents))], extents)
+    point = axis_values(axes)
+    given = at(*point)
+    target = tuple(map(as_position, given if isinstance(given, tuple | list) else (given,)))
+    if len(target) != len(extents):
+        raise Error(f"the tensor has {len(extents)} axes, but `at` gives {len(target)} indices")
+    term, start = _one_value(value(*point)), as_scalar(init)
+    if not start.weak and start.node.operands:
+        raise Error("the `init` of a scatter is a number; add a tensor to the result instead")
+    gathered = result = common_dtype(term, start) if term.dtype != dtypes.BOOL else term.dtype
+    if combine == "add" or dtype is not None:
+        gathered, result = _accumulator(result, dtype)
+    gathered = dtypes.UINT8 if gathered == dtypes.BOOL else gathered
+    counted = TRUE if where is None else as_condition(where(*point))
+    if outside == "error":
+        message = f"a scatter's target lies outside its tensor of shape ({', '.join(map(str, extents))})"
+        landed = select(in_range(list(zip(target, extents, strict=True))), TRUE, Fail(message, dtypes.BOOL))
+        counted = select(counted, landed, const(False, dtypes.BOOL))
+    node = convert(term, gathered) if term.weak else _widen(term.node, gathered)
+    label = _stage_name(name)
+    stage = Scatter(
+        label * (gathered == result), extents, gathered, axes, target, node, counted, _COMBINE[combine],
+        convert(start, gathered),
+    )  # fmt: skip
+    recording().add_stage(stage)
+    if gathered == result:
+        return Tensor(stage)
+    return compute_stage(own_axes, Tensor(stage)[axis_values(own_axes)].astype(result), label)

@@ -1,0 +1,171 @@
+"""Run an op's Python function on descriptions of its tensors, to get its `Program`."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.dsl.check_reads import check_reads
+from tilewright.dsl.conditions import all_of, comparisons
+from tilewright.dsl.errors import Error, is_users_file, suggest, user_line
+from tilewright.dsl.expr import Array, Reduce, walk
+from tilewright.dsl.facts import Facts
+from tilewright.dsl.handles import Tensor, array_of, compute_stage, const, elementwise, spec_of
+from tilewright.dsl.index import Cond, Index, Var
+from tilewright.dsl.recording import Recording, record, recording
+from tilewright.dsl.scalars import Scalar
+from tilewright.dsl.spec import Spec, extents, size_names, spec
+from tilewright.dsl.tensors import Constant, Input, Program, Requirement, Scatter, expressions, topological
+
+RESERVED_NAMES = ("target", "schedule", "precision", "budget", "out", "sizes", "options")
+
+
+class Definition:
+    """A function whose positional parameters are tensors and whose keyword-only ones are attributes."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        if not callable(function):
+            raise Error(f"tw.op decorates a function, not {function!r}", user_line())
+        self.function = function
+        self.name: str = name or getattr(function, "__name__", "op")
+        self.signature = inspect.signature(function)
+        for taken in set(RESERVED_NAMES).intersection(self.signature.parameters):
+            raise Error(f"{self.name} cannot have a parameter named {taken!r}, which tw uses: rename it", user_line())
+
+    def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The tensors by name, in order and None where left out; and every attribute, with defaults filled in."""
+        parameters = self.signature.parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            for key in keywords.keys() - parameters.keys():
+                raise Error(f"{self.name} has no parameter {key!r}. {suggest(key, parameters)}", user_line())
+        try:
+            bound = self.signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise Error(f"{self.name}({', '.join(parameters)}): {error}", user_line()) from None
+        bound.apply_defaults()
+        tensors: dict[str, Any] = {}
+        for key, value in bound.arguments.items():
+            if parameters[key].kind is inspect.Parameter.VAR_POSITIONAL:
+                tensors.update({f"{key}{position}": each for position, each in enumerate(value)})
+            elif parameters[key].kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD:
+                tensors[key] = value
+        return tensors, dict(bound.kwargs)
+
+    def apply(self, tensors: Mapping[str, Any], attributes: Mapping[str, Any]) -> Any:
+        """Declare the op's stages in the current recording."""
+        return self.function(*tensors.values(), **attributes)
+
+    def nested(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """Use the op inside another."""
+        tensors, attributes = self.bind(args, keywords)
+        given = {key: const(x) if isinstance(x, np.ndarray) else x for key, x in tensors.items()}
+        with recording().inside(self.name):
+            result = self.apply(given, attributes)
+            results = result if isinstance(result, tuple | list) else (result,)
+            for position, tensor in enumerate(results):
+                if isinstance(tensor, Tensor):
+                    _name_result(array_of(tensor), f"out{position}" if len(results) > 1 else "out", recording())
+        return result
+
+
+def _name_result(stage: Array, name: str, state: Recording) -> None:
+    scope = state.stage_scopes.get(stage)
+    if scope is not None and scope.startswith(state.scope) and not (scope == state.scope and stage in state.named):
+        stage.name, state.stage_scopes[stage] = name, state.scope
+        state.named.discard(stage)
+
+
+def _argument(name: str, given: Any) -> Any:
+    """What the op's function receives for a tensor argument. A Python number stays a literal."""
+    if given is None or type(given) in (bool, int, float):
+        return given
+    if isinstance(given, Tensor):
+        array = array_of(given)
+        if not isinstance(array, Constant):
+            raise Error(f"{name} is a tensor from inside another op")
+        return Tensor(Constant(name, array.shape, array.dtype, array.data), given.quantisation)
+    if not isinstance(given, Spec):
+        if not hasattr(given, "shape") and hasattr(given, "__dlpack__"):
+            given = np.from_dlpack(given)
+        if not (hasattr(given, "shape") and hasattr(given, "dtype")):
+            raise Error(f"{name} must be an array, a tw.spec or a tw.const, not {type(given).__name__}")
+        given = spec(tuple(given.shape), given.dtype)
+    return Tensor(Input(name, extents(given), given.dtype), given.quantisation)
+
+
+def trace(definition: Definition, args: Sequence[Any], keywords: Mapping[str, Any]) -> Program:
+    """Every failure, Python's own included, is an `Error` at the user's innermost line."""
+    tensors, attributes = definition.bind(args, keywords)
+    try:
+        with record() as state:
+            given = {name: _argument(name, value) for name, value in tensors.items()}
+            return _finish(definition.name, given, definition.apply(given, attributes), attributes, state)
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+        line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else user_line()
+        if isinstance(error, Error):
+            raise Error(f"{definition.name}: {error.message}", error.where or line) from None
+        shapes = ", ".join(f"{k} is {tuple(x.shape)}" for k, x in tensors.items() if hasattr(x, "shape"))
+        raise Error(f"{definition.name} raised {type(error).__name__}: {error} ({shapes})", line) from error
+
+
+def _finish(name: str, given: dict[str, Any], result: Any, attributes: dict[str, Any], state: Recording) -> Program:
+    returns_tuple = isinstance(result, tuple | list)
+    results: list[Tensor] = []
+    for each in result if returns_tuple else (result,):
+        tensor = compute_stage((), each) if isinstance(each, Scalar) else each
+        if not isinstance(tensor, Tensor):
+            raise Error(f"an op returns a tensor or a tuple of them, not {type(each).__name__}")
+        if array_of(tensor) not in state.stage_scopes or array_of(tensor) in map(array_of, results):
+            tensor = Tensor(array_of(elementwise(lambda value: value, tensor)), tensor.quantisation)
+        results.append(tensor)
+    if not results:
+        raise Error("an op returns at least one tensor")
+    outputs = tuple(map(array_of, results))
+    for position, output in enumerate(outputs):
+        _name_result(output, f"out{position}" if len(outputs) > 1 else "out", state)
+    arguments = [x for x in given.values() if isinstance(x, Tensor)]
+    passed = [x for x in arguments if isinstance(array_of(x), Input)]
+    arrays = topological(outputs)
+    _settle_names([*map(array_of, arguments), *outputs, *arrays], state)
+    facts = Facts().assume(all_of(requirement.cond for requirement in state.requirements))
+    for array in arrays:
+        if isinstance(array, Input) and array not in map(array_of, passed):
+            raise Error(f"{array.name} belongs to another op: pass it as an argument")
+        check_reads(array, facts)
+    requirements = tuple({r.cond: r for r in reversed(state.requirements) if not Facts().proves(r.cond)}.values())[::-1]
+    inputs = tuple(array for array in map(array_of, passed) if isinstance(array, Input))
+    sizes = _sizes([*inputs, *outputs, *arrays], requirements)
+    specs = tuple(map(spec_of, passed)), tuple(map(spec_of, results))
+    return Program(name, inputs, outputs, *specs, returns_tuple, sizes, requirements, attributes)
+
+
+def _settle_names(arrays: list[Array], state: Recording) -> None:
+    taken: set[str] = set()
+    unnamed: Counter[str] = Counter()
+    for array in dict.fromkeys(arrays):
+        scope = state.stage_scopes.get(array, "")
+        if not array.name:
+            unnamed[scope] += 1
+        wanted = array.name = scope + (array.name or f"stage{unnamed[scope]}")
+        while array.name in taken:
+            unnamed[wanted] += 1
+            array.name = f"{wanted}_{unnamed[wanted] + 1}"
+        taken.add(array.name)
+
+
+def _sizes(arrays: list[Array], requirements: Sequence[Requirement]) -> tuple[Var, ...]:
+    used: list[Index] = [extent for array in arrays for extent in array.shape]
+    for array in dict.fromkeys(arrays):
+        used += [axis.extent for axis in array.over] if isinstance(array, Scatter) else []
+        for node in walk(*expressions(array)):
+            used += [node] if isinstance(node, Index) else []
+            used += [axis.extent for axis in node.axes] if isinstance(node, Reduce) else []
+            used += [part.index for part in comparisons(node)] if isinstance(node, Cond) else []
+    used += [part.index for requirement in requirements for part in comparisons(requirement.cond)]
+    return tuple(var for var in size_names([tuple(used)]) if var.is_size)
