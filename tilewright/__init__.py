@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tilewright.dsl.handles import Tensor, const
     from tilewright.dsl.language import argmax, argmin, compute, max, min, prod, require, scatter, size, sum
     from tilewright.dsl.spec import Spec, spec
+    from tilewright.schedules.builder import Schedule
     from tilewright.declare import Op, op
 
 __version__ = "0.1.0"
@@ -57,7 +58,7 @@ _HOMES = {
 _MODULES = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "Error", "Op", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
+    "Error", "Op", "Schedule", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
     "clip", "compute", "const", "cos", "erf", "exp", "floor", "infer", "log", "max", "maximum",
     "min", "minimum", "op", "prod", "require", "rint", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh",
     "validate", "where",

@@ -1,0 +1,115 @@
+"""`tw.Schedule`: the directives of a schedule file, as chained calls."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.dsl.errors import Error, suggest, user_line
+from tilewright.schedules.directives import Directive, StageDirectives
+from tilewright.schedules.file import Entry, directive_keys, format_schedule, make_directive
+from tilewright.schedules.toml_text import convert
+
+
+class Schedule:
+    """Directives for the stages of one op. Each call adds to the stage last named, at first `out`.
+
+    Options are the keys of the same directive in a file. `op` is needed only to save the schedule.
+    """
+
+    def __init__(self, op: Any = None) -> None:
+        self._op = op
+        self._stages: dict[str, tuple[Directive, ...]] = {}
+        self._stage = "out"
+
+    def stage(self, name: str) -> Schedule:
+        """The same schedule, with later calls going to the stage `name`."""
+        view = Schedule(self._op)
+        view._stages, view._stage = self._stages, convert(name, str, "the name of a stage", user_line())
+        self._stages.setdefault(name, ())
+        return view
+
+    def _add(self, name: str, subject: Any, /, **options: Any) -> Schedule:
+        _, *known = directive_keys(name)
+        for key in options.keys() - known:
+            raise Error(f"{name} has no option {key!r}. {suggest(key, known)}", user_line())
+        directive = make_directive(name, {name: subject, **options}, user_line())
+        self._stages[self._stage] = (*self._stages.get(self._stage, ()), directive)
+        return self
+
+    def split(self, loop: str, by: int, **options: Any) -> Schedule:
+        """Make `loop` an outer loop around one of `by` iterations. Options: `into`, `tail`."""
+        return self._add("split", loop, by=by, **options)
+
+    def fuse(self, *loops: str | Sequence[str], **options: Any) -> Schedule:
+        """Make one loop of several, given outermost first. Option: `into`."""
+        return self._add("fuse", loops[0] if len(loops) == 1 else loops, **options)
+
+    def reorder(self, *loops: str | Sequence[str]) -> Schedule:
+        """Nest `loops` in this order, from the outside in."""
+        return self._add("reorder", loops[0] if len(loops) == 1 else loops)
+
+    def unroll(self, loop: str, **options: Any) -> Schedule:
+        return self._add("unroll", loop, **options)
+
+    def vectorize(self, loop: str, **options: Any) -> Schedule:
+        return self._add("vectorize", loop, **options)
+
+    def parallel(self, loop: str, **options: Any) -> Schedule:
+        return self._add("parallel", loop, **options)
+
+    def bind(self, loop: str, to: str, **options: Any) -> Schedule:
+        """Spread `loop` over OpenCL work-groups (`to="group"`) or work-items (`to="item"`)."""
+        return self._add("bind", loop, to=to, **options)
+
+    def inline(self, enabled: bool = True) -> Schedule:
+        """Compute the stage wherever it is read or, with False, keep it as a whole tensor."""
+        return self._add("inline", enabled)
+
+    def compute_at(self, place: str, **options: Any) -> Schedule:
+        """Compute what is needed of the stage inside `place`, a consumer's loop written as "stage.loop"."""
+        return self._add("compute_at", place, **options)
+
+    def pack(self, tensor: str, **options: Any) -> Schedule:
+        """Read `tensor` through a copy. Options: `at`, `layout`."""
+        return self._add("pack", tensor, **options)
+
+    def accumulate(self, loop: str, **options: Any) -> Schedule:
+        """Gather the terms from `loop` inward in fresh accumulators."""
+        return self._add("accumulate", loop, **options)
+
+    def split_reduction(self, axis: str, parts: int, **options: Any) -> Schedule:
+        """Compute `parts` partial results along `axis` in a stage of their own."""
+        return self._add("split_reduction", axis, parts=parts, **options)
+
+    def partition(self, loop: str, **options: Any) -> Schedule:
+        """Run the interior of `loop` without the checks that its borders need."""
+        return self._add("partition", loop, **options)
+
+    def prefetch(self, tensor: str, at: str, **options: Any) -> Schedule:
+        """Ask for what a later iteration of `at` reads from `tensor`. Option: `distance`."""
+        return self._add("prefetch", tensor, at=at, **options)
+
+    def save(self, path: str | os.PathLike[str], op: Any = None) -> None:
+        """Write the schedule as the entry for `op` (an op or its name), keeping the rest of the file."""
+        from tilewright.schedules.update import write_entry
+
+        name = _name_of(op) or _name_of(self._op)
+        if not name:
+            raise Error("a schedule file names the op of each entry: call save(path, op)", user_line())
+        write_entry(path, Entry(name, self._stages))
+
+    def __str__(self) -> str:
+        return format_schedule(_name_of(self._op) or "op", self._stages)
+
+    def __repr__(self) -> str:
+        return f"<tilewright schedule of the stages {list(self._stages)}>"
+
+
+def _name_of(op: Any) -> str:
+    return op if isinstance(op, str) else getattr(op, "__name__", "")
+
+
+def directives_of(schedule: Schedule) -> StageDirectives:
+    return dict(schedule._stages)
