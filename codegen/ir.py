@@ -13,20 +13,26 @@ as uint8. After `legalise`, a `Call` is one of:
     and or xor not         integers and bool
     lt le eq ne            only ne holds for NaN
     div abs sqrt floor ceil rint, and fma (a * b + c, fused where that is fast)
-    exp log tanh erf sin cos pow    only those that the target's own library serves
+    exp log tanh erf sin cos pow fmod    only those that the target's own library serves
+    scale                  a * 2**b, for 16 lanes of float32 on AVX-512
 
-float16 is only moved, selected and cast to and from wider floats.
+float16 is only moved, selected and cast to and from float32. Nothing is cast to bool.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from tilewright.dsl.dtypes import DType
+from tilewright.dsl.expr import Call, Select, const, constant_value
 from tilewright.dsl.index import Index, Var
 from tilewright.dsl.nodes import Expr
+
+_T = TypeVar("_T")
+IMAGE_WIDTH = 1024  # texels in a row of every image; the least that OpenCL guarantees is 2048
 
 Memory: TypeAlias = Literal["input", "output", "constant", "image", "scratch", "worker", "local", "private"]
 
@@ -52,7 +58,7 @@ class Buffer:
 
 @dataclass(eq=False)
 class Temp(Expr):
-    """A value with a name: a size, a stride, a loop counter or a loaded value. `name` is any text; `serial` is unique."""
+    """A value with a name: a size, a stride, a loop counter or a loaded value. `name` is any text, `serial` unique."""
 
     name: str
     serial: int
@@ -217,3 +223,72 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(statement.body)
         elif isinstance(statement, If):
             yield from statements(statement.then + statement.otherwise)
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    """A scalar in every lane."""
+    return value if lanes == value.lanes else Shuffle((value,), (0,) * lanes)
+
+
+def constant_lanes(value: Expr) -> list[Any] | None:
+    """The Python number in each lane, if all are known."""
+    if isinstance(value, Shuffle):
+        sources = [None if isinstance(source, Shuffle) else constant_lanes(source) for source in value.sources]
+        known = [lane for source in sources for lane in source or [None]]
+        return None if None in known else [known[max(pick, 0)] for pick in value.picks]
+    known = [constant_value(lane) for lane in (value.values if isinstance(value, Vector) else (value,))]
+    return None if None in known else known
+
+
+def apply(op: str, *args: Expr | float) -> Expr:
+    """A `Call` in which Python numbers take the dtype and lanes of the other operands."""
+    model = next(arg for arg in args if isinstance(arg, Expr))
+    return Call(op, tuple([like(model, arg) for arg in args]))
+
+
+def choose(cond: Expr, then: Expr | float, otherwise: Expr | float) -> Expr:
+    """A `Select` in which one branch may be a Python number."""
+    model = next(arg for arg in (then, otherwise) if isinstance(arg, Expr))
+    return Select(cond, like(model, then), like(model, otherwise))
+
+
+def like(model: Expr, value: Expr | float) -> Expr:
+    return value if isinstance(value, Expr) else splat(const(value, model.dtype), model.lanes)
+
+
+def fold(root: Expr, done: dict[Expr, _T], visit: Callable[[Expr, list[_T]], _T]) -> _T:
+    """`visit(node, results for its operands)` for each node that is not in `done` yet, which gains the results."""
+    pending = [root]
+    while pending:
+        node = pending[-1]
+        if node in done:
+            pending.pop()
+        elif missing := [operand for operand in node.operands if operand not in done]:
+            pending += reversed(missing)
+        else:
+            done[node] = visit(node, [done[operand] for operand in node.operands])
+    return done[root]
+
+
+@contextmanager
+def scope(done: dict[Expr, _T]) -> Iterator[None]:
+    """Forget, at the end of a block, the values that were first computed in it."""
+    known = len(done)
+    yield
+    while len(done) > known:
+        done.popitem()
+
+
+def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
+    """The same statements, with `change` applied to each value that they use."""
+
+    def changed(name: str, part: Any) -> Any:
+        if isinstance(part, Expr):
+            return part if name in ("target", "counter") else change(part)
+        if isinstance(part, tuple):
+            return tuple([changed(name, item) for item in part])
+        if isinstance(part, Statement | Address):
+            return type(part)(*[changed(*field) for field in vars(part).items()])
+        return part
+
+    return tuple([changed("", statement) for statement in block])

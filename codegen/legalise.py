@@ -1,0 +1,190 @@
+"""Rewrite the language's operations, which have NumPy's meaning, into those that hardware has (listed in `ir`)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tilewright.codegen.ir import Module, apply, choose, constant_lanes, fold, like, map_values
+from tilewright.codegen.vector_math import FUNCTIONS, at_most, with_sign_of
+from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, UINT16, UINT32, DType, is_float
+from tilewright.dsl.expr import Bitcast, Call, Cast
+from tilewright.dsl.nodes import Expr
+from tilewright.runtime.targets import CpuTarget, Target
+
+_ON_BOOL = {"add": "or", "maximum": "or", "max": "or", "mul": "and", "minimum": "and", "min": "and"}
+
+
+def legalise(module: Module, target: Target) -> Module:
+    legal = Legaliser(target)
+    return replace(module, steps=tuple(replace(step, body=map_values(step.body, legal)) for step in module.steps))
+
+
+class Legaliser:
+    """Called with a value, gives its legal form. Shared subexpressions are rewritten once."""
+
+    def __init__(self, target: Target) -> None:
+        self._cpu = target if isinstance(target, CpuTarget) else None
+        # Without F16C, LLVM calls helpers that neither the JIT nor every C library has.
+        self._converts_half = not self._cpu or "f16c" in self._cpu.features or self._cpu.triple.startswith("aarch64")
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, value: Expr) -> Expr:
+        return fold(value, self._done, self._rewrite)
+
+    def _rewrite(self, node: Expr, operands: list[Expr]) -> Expr:
+        if isinstance(node, Call):
+            return self._call(node.op, *operands)
+        if isinstance(node, Cast) or isinstance(node, Bitcast) and BOOL in (node.dtype, operands[0].dtype):
+            return self._cast(operands[0], node.dtype)
+        return node if tuple(operands) == node.operands else node.rebuild(operands)
+
+    def _cast(self, value: Expr, dtype: DType) -> Expr:
+        if value.dtype == dtype:
+            return value
+        if value.dtype == FLOAT16:
+            return self._cast(Cast(value, FLOAT32) if self._converts_half else _widen_half(value), dtype)
+        if dtype == FLOAT16:
+            single = _round_to_odd(value) if value.dtype == FLOAT64 else self._cast(value, FLOAT32)
+            return Cast(single, FLOAT16) if self._converts_half else _narrow_to_half(single)
+        return apply("ne", value, 0) if dtype == BOOL else Cast(value, dtype)
+
+    def _call(self, op: str, *args: Expr) -> Expr:
+        dtype = args[0].dtype
+        if dtype == FLOAT16:
+            if op == "fma":
+                return self._call("add", self._call("mul", *args[:2]), args[2])
+            wide = self._call(op, *[self._widen(arg) for arg in args])
+            return wide if wide.dtype == BOOL else self._cast(wide, FLOAT16)
+        if dtype == BOOL:
+            if op in ("lt", "le"):
+                args = tuple(Cast(arg, UINT8) for arg in args)
+            return args[0] if op == "abs" else Call(_ON_BOOL.get(op, op), args)
+        if not is_float(dtype):
+            return _integer_call(op, *args)
+        if op in FUNCTIONS and self._cpu and dtype == FLOAT32:
+            return FUNCTIONS[op](args[0], self._cpu)
+        return _float_call(op, *args)
+
+    def _widen(self, half: Expr) -> Expr:
+        known = _uniform(half)
+        wide = self._cast(half, FLOAT32)
+        return wide if known is None else like(wide, known)
+
+
+def _uniform(value: Expr) -> float | None:
+    """The number that every lane holds, if there is one and it is not NaN."""
+    known = constant_lanes(value)
+    return known[0] if known and len(set(map(repr, known))) == 1 and not math.isnan(known[0]) else None
+
+
+def _integer_call(op: str, *args: Expr) -> Expr:
+    match op:
+        case "floordiv" | "mod":
+            return _integer_divmod(*args)[op == "mod"]
+        case "shl" | "shr":
+            return _shift(op, *args)
+        case "maximum" | "minimum":
+            return Call(op[:3], args)
+        case "abs":
+            return args[0] if args[0].dtype.kind == "u" else apply("max", args[0], apply("neg", args[0]))
+        case "fma":
+            return apply("add", apply("mul", *args[:2]), args[2])
+    return Call(op, args)
+
+
+def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    known = int(_uniform(b) or 0)
+    if known > 0 and known.bit_count() == 1:
+        return apply("shr", a, known.bit_length() - 1), apply("and", a, known - 1)
+    signed = a.dtype.kind == "i"
+    if known > 0 and signed:  # a // b == ~(~a // b) for a negative a
+        sign = apply("shr", a, 8 * a.dtype.itemsize - 1)
+        quotient = apply("xor", apply("quot", apply("xor", a, sign), b), sign)
+        return quotient, apply("sub", a, apply("mul", quotient, b))
+    zero, minus_one = apply("eq", b, 0), apply("eq", b, -1)
+    safe = choose(apply("or", zero, minus_one) if signed else zero, 1, b)
+    quotient = apply("quot", a, safe)
+    rest = apply("sub", a, apply("mul", quotient, safe))
+    if signed:
+        rounded_up = apply("and", apply("ne", rest, 0), apply("lt", apply("xor", rest, b), 0))
+        quotient = choose(minus_one, apply("neg", a), choose(rounded_up, apply("sub", quotient, 1), quotient))
+        rest = choose(rounded_up, apply("add", rest, b), rest)
+    return choose(zero, 0, quotient), rest
+
+
+def _shift(op: str, value: Expr, count: Expr) -> Expr:
+    """A count that is negative or too large shifts everything out."""
+    width = 8 * value.dtype.itemsize
+    known = constant_lanes(count)
+    if known and all(0 <= lane < width for lane in known):
+        return apply(op, value, count)
+    fits = apply("eq", apply("and", count, ~(width - 1)), 0)
+    if op == "shr" and value.dtype.kind == "i":
+        return apply(op, value, choose(fits, count, width - 1))
+    return choose(fits, apply(op, value, apply("and", count, width - 1)), 0)
+
+
+def _float_call(op: str, *args: Expr) -> Expr:
+    match op:
+        case "maximum" | "minimum":
+            return _extreme(op == "maximum", *args)
+        case "floordiv" | "mod":
+            return _float_divmod(*args)[op == "mod"]
+        case "pow" if _uniform(args[1]) == 2:
+            return apply("mul", args[0], args[0])
+    return Call(op, args)
+
+
+def _extreme(greatest: bool, a: Expr, b: Expr) -> Expr:
+    """`x < y ? y : x` is x if either is NaN, and is the form that x86 has an instruction for."""
+
+    def beats(op: str, x: Expr, y: Expr) -> Expr:
+        return apply(op, y, x) if greatest else apply(op, x, y)
+
+    if (known := _uniform(a)) is not None:
+        return choose(beats("lt" if known else "le", a, b), a, b)  # only zeros can tie and yet differ
+    ordered = choose(beats("lt", b, a), b, a)
+    return ordered if _uniform(b) is not None else choose(apply("ne", b, b), b, ordered)
+
+
+def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """The remainder is exact and has the sign of `b`; the quotient is the integer that goes with it."""
+    zero = like(a, 0)
+    rest = apply("fmod", a, b)
+    inexact = apply("ne", rest, 0)
+    wrong_side = apply("and", inexact, apply("xor", apply("lt", b, 0), apply("lt", rest, 0)))
+    near = apply("div", apply("sub", a, rest), b)
+    near = choose(wrong_side, apply("sub", near, 1), near)
+    whole = apply("floor", near)
+    whole = choose(apply("lt", 0.5, apply("sub", near, whole)), apply("add", whole, 1), whole)
+    ratio = apply("div", a, b)
+    quotient = choose(apply("eq", b, 0), ratio, choose(apply("ne", near, 0), whole, with_sign_of(zero, ratio)))
+    return quotient, choose(wrong_side, apply("add", rest, b), choose(inexact, rest, with_sign_of(zero, b)))
+
+
+def _round_to_odd(double: Expr) -> Expr:
+    """The float32 whose last bit says whether any were lost, so that rounding it again equals rounding once."""
+    nearest = Cast(double, FLOAT32)
+    size, rounded_size = apply("abs", double), apply("abs", Cast(nearest, FLOAT64))
+    truncated = apply("sub", Bitcast(nearest, UINT32), Cast(apply("lt", size, rounded_size), UINT32))
+    return Bitcast(apply("or", truncated, Cast(apply("ne", size, rounded_size), UINT32)), FLOAT32)
+
+
+def _widen_half(half: Expr) -> Expr:
+    bits = Cast(Bitcast(half, UINT16), UINT32)
+    moved = apply("shl", apply("and", bits, 0x7FFF), 13)
+    rebiased = Bitcast(apply("mul", Bitcast(moved, FLOAT32), 2.0 ** (127 - 15)), UINT32)
+    size = choose(apply("lt", moved, 0x7C00 << 13), rebiased, apply("or", moved, 0xFF << 23))
+    return Bitcast(apply("or", size, apply("shl", apply("and", bits, 0x8000), 16)), FLOAT32)
+
+
+def _narrow_to_half(single: Expr) -> Expr:
+    size = at_most(apply("abs", single), 2.0**16)  # which has the bits of infinity
+    bits = Bitcast(size, UINT32)
+    odd = apply("and", apply("shr", bits, 13), 1)
+    normal = apply("shr", apply("add", apply("add", bits, odd), 0xFFF - (127 - 15 << 23)), 13)
+    denormal = apply("and", Bitcast(apply("add", size, 0.5), UINT32), 0x7FF)  # a step there is the least float16
+    narrow = choose(apply("ne", size, size), 0x7E00, choose(apply("lt", size, 2.0**-14), denormal, normal))
+    sign = apply("and", apply("shr", Bitcast(single, UINT32), 16), 0x8000)
+    return Bitcast(Cast(apply("or", narrow, sign), UINT16), FLOAT16)

@@ -1,0 +1,255 @@
+"""A legal module as LLVM IR text that exports the entry point described in `runtime.artifact`.
+
+Every step, and every parallel loop's body, is an internal function whose parameters are what it turns out to use.
+Names in the text are made up here, so equal steps give equal text and share one function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from tilewright.codegen import ir
+from tilewright.codegen.legalise import Legaliser
+from tilewright.codegen.llvm.memory import Access
+from tilewright.codegen.llvm.values import I1, I32, I64, POINTER, VOID, Builder, Value, constant, type_of, zero
+from tilewright.dsl.dtypes import BOOL, INT64, UINT8
+from tilewright.dsl.expr import const
+from tilewright.dsl.index import Atom, Choice, Div, Index, Max, Min, Mod, Product, Var
+from tilewright.dsl.nodes import Expr
+from tilewright.runtime.artifact import ENTRY_POINT
+from tilewright.runtime.targets import CpuTarget
+
+_FRAME_FIELDS = ("buffers", "sizes", "strides", "scratch", "parallel_for", "pool")
+_ATOM_OPS = {Div: "floordiv", Mod: "mod", Min: "min", Max: "max", Product: "mul"}
+
+# Values that the entry point provides, and that functions capture like any other.
+_PARALLEL_FOR, _POOL, _STATUS, _WORKER_BYTES, _BEGIN, _END = (
+    ir.Temp(name, -1, INT64, 1) for name in ("parallel_for", "pool", "status", "worker_bytes", "begin", "end")
+)
+
+
+def emit_llvm(module: ir.Module, target: CpuTarget) -> str:
+    unit = _Unit(target)
+    entry = _entry_point(module, unit)
+    bits = 8 * target.vector_bytes
+    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}'
+    functions = [f"define internal void {name}{text}" for text, name in unit.functions.items()]
+    return "\n\n".join([f'target triple = "{target.triple}"', *functions, entry, *unit.declarations, attributes]) + "\n"
+
+
+class _Unit:
+    def __init__(self, target: CpuTarget) -> None:
+        self.target = target
+        self.declarations: dict[str, None] = {}
+        self.functions: dict[str, str] = {}  # the name for each text
+
+    def define(self, kind: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+        text = "\n".join([f"({', '.join(parameters)}) noinline #0 {{", "entry:", *lines, "  ret void", "}"])
+        return self.functions.setdefault(text, f"@tw.{kind}.{len(self.functions)}")
+
+
+class _Function(Builder):
+    def __init__(self, unit: _Unit) -> None:
+        super().__init__(unit.target, unit.declarations)
+        self._unit = unit
+        self._allocas: list[str] = []
+        self._privates: dict[ir.Buffer, Value] = {}
+        self._checks = False
+        self.buffers: dict[object, tuple[ir.Buffer, Value]] = {}  # used here but allocated outside
+
+    def define(self, kind: str, body: ir.Block) -> str:
+        """Its parameters are `buffers`, then `captured`."""
+        self._statements(body)
+        if self._checks:
+            self._publish_failure()
+        parameters = [f"ptr noalias {pointer.name}" for _, pointer in self.buffers.values()]
+        return self._unit.define(kind, parameters + list(map(str, self.captured.values())), self._allocas + self.lines)
+
+    def _provided_pointer(self, temp: ir.Temp) -> Value:
+        return self.captured.setdefault(temp, Value(POINTER, "%" + temp.name))
+
+    def _alloca(self, kind: str, alignment: int) -> Value:
+        name = self.fresh("stack")
+        self._allocas.append(f"  {name} = alloca {kind}, align {alignment}")
+        return Value(POINTER, name)
+
+    def _start_of(self, buffer: ir.Buffer) -> Value:
+        if buffer in self._privates:
+            return self._privates[buffer]
+        place = buffer if buffer.memory == "private" else (buffer.memory, buffer.position)
+        if place not in self.buffers:
+            self.buffers[place] = buffer, Value(POINTER, self.fresh(buffer.memory))
+        return self.buffers[place][1]
+
+    def _access(self, address: ir.Address, lanes: int, mask: Expr | None) -> Access:
+        return Access(self, self._start_of(address.buffer), address, lanes, mask)
+
+    def _statements(self, block: ir.Block) -> None:
+        with ir.scope(self.values):
+            for statement in block:
+                self._statement(statement)
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Let(target, value):
+                self.values[target] = self.value(value)
+            case ir.Load(target, address, mask):
+                loaded = self._access(address, target.lanes, mask).load()
+                as_bool = target.dtype == BOOL
+                self.values[target] = self.operate("ne", UINT8, loaded, zero(loaded.type)) if as_bool else loaded
+            case ir.Store(address, value, mask):
+                self._access(address, value.lanes, mask).store(self.value(value))
+            case ir.For(parallel=True):
+                self._parallel(statement)
+            case ir.For():
+                self._loop(statement)
+            case ir.If():
+                self._branch(statement)
+            case ir.Allocate(buffer):
+                element = type_of(UINT8 if buffer.dtype == BOOL else buffer.dtype)
+                self._privates[buffer] = self._alloca(f"[{buffer.size.constant} x {element}]", self.target.vector_bytes)
+            case ir.Prefetch(address):
+                pointer = self.shuffle([self._access(address, 1, None).pointer], [0])
+                read, keep, data = Value(I32, "0"), Value(I32, "3"), Value(I32, "1")
+                self.call(VOID, "llvm.prefetch.p0", pointer, read, keep, data)
+            case ir.Check(failed, code):
+                self._check(self.reduce("or", self.value(failed)), code)
+            case _:
+                raise AssertionError(f"{statement} has no meaning on a CPU")
+
+    def _loop(self, loop: ir.For) -> None:
+        dtype = loop.counter.dtype
+        start, stop = self.value(loop.start), self.value(loop.stop)
+        before, body, end, following = self.block, self.fresh("loop"), self.fresh("done"), self.fresh("next")
+        self.do(f"br {self.operate('lt', dtype, start, stop)}, label {body}, label {end}")
+        self.start(body)
+        counter = self.make(start.type, f"phi {start.type} [{start.name}, {before}], [{following}, {body}.end]")
+        with ir.scope(self.values):
+            self.values[loop.counter] = counter
+            self._statements(loop.body)
+        self.do(f"br label {body}.end")
+        self.start(f"{body}.end")
+        self.do(f"{following} = add nsw {counter}, 1")
+        self.do(f"br {self.operate('lt', dtype, Value(start.type, following), stop)}, label {body}, label {end}")
+        self.start(end)
+
+    def _branch(self, branch: ir.If) -> None:
+        then, otherwise, end = self.fresh("then"), self.fresh("else"), self.fresh("joined")
+        self.do(f"br {self.value(branch.cond)}, label {then}, label {otherwise}")
+        for label, block in ((then, branch.then), (otherwise, branch.otherwise)):
+            self.start(label)
+            self._statements(block)
+            self.do(f"br label {end}")
+        self.start(end)
+
+    def _check(self, failed: Value, code: int) -> None:
+        """The first failure is kept in a register, so that a check neither branches nor touches memory."""
+        if not self._checks:
+            self._checks = True
+            self._allocas += ["  %failure = alloca i32", "  store i32 0, ptr %failure"]
+        earlier = self.make(I32, "load i32, ptr %failure")
+        first = self.operate("and", BOOL, failed, self.make(I1, f"icmp eq {earlier}, 0"))
+        self.do(f"store {self.select(first, Value(I32, str(code)), earlier)}, ptr %failure")
+
+    def _publish_failure(self) -> None:
+        code = self.make(I32, "load i32, ptr %failure")
+        self.do(f"br {self.make(I1, f'icmp ne {code}, 0')}, label %failed, label %passed")
+        self.start("%failed")
+        # Any failure will do when threads race, and a read-modify-write would need a library call on some Arm systems.
+        status = self._provided_pointer(_STATUS)
+        earlier = self.make(I32, f"load atomic i32, {status} monotonic, align 4")
+        kept = self.select(self.make(I1, f"icmp eq {earlier}, 0"), code, earlier)
+        self.do(f"store atomic {kept}, {status} monotonic, align 4")
+        self.do("br label %passed")
+        self.start("%passed")
+
+    def _parallel(self, loop: ir.For) -> None:
+        """The body becomes a function of a range; a task unpacks the closure and calls it."""
+        inner = _Function(self._unit)
+        kind = type_of(loop.counter.dtype)
+        inner.captured.update({_BEGIN: Value(kind, "%begin"), _END: Value(kind, "%end")})
+        body = inner.define("range", (ir.For(loop.counter, _BEGIN, _END, loop.body),))
+
+        task = Builder(self.target, self.declarations)
+        closure: list[Value] = []
+
+        def passed(value: Value) -> Value:
+            closure.append(value)
+            fields = "{" + ", ".join(str(field.type) for field in closure) + "}"
+            place = task.make(POINTER, f"getelementptr {fields}, ptr %closure, i32 0, i32 {len(closure) - 1}")
+            return task.make(value.type, f"load {value.type}, {place}, align 1")
+
+        arguments = []
+        for buffer, _ in inner.buffers.values():
+            pointer = passed(self._start_of(buffer))
+            if buffer.memory == "worker":
+                offset = task.make(I64, f"mul {passed(self.value(_WORKER_BYTES))}, %worker")
+                pointer = task.make(POINTER, f"getelementptr i8, {pointer}, {offset}")
+            arguments.append(pointer)
+        for temp, parameter in inner.captured.items():
+            if temp in (_BEGIN, _END):
+                arguments.append(task.convert("trunc", Value(I64, parameter.name), kind.element))
+            else:
+                arguments.append(passed(self._provided_pointer(_STATUS) if temp is _STATUS else self.value(temp)))
+        task.do(f"call void {body}({', '.join(map(str, arguments))})")
+        name = self._unit.define("task", ["ptr %closure", "i64 %begin", "i64 %end", "i64 %worker"], task.lines)
+
+        fields = "{" + ", ".join(str(field.type) for field in closure) + "}"
+        packed = self._alloca(fields, 16)
+        for number, field in enumerate(closure):
+            place = self.make(POINTER, f"getelementptr {fields}, {packed}, i32 0, i32 {number}")
+            self.do(f"store {field}, {place}, align 1")
+        count = self.operate("max", INT64, self.convert("sext", self.value(loop.stop), "i64"), constant([0], INT64))
+        run, pool = self._provided_pointer(_PARALLEL_FOR), self._provided_pointer(_POOL)
+        self.do(f"call void {run.name}({pool}, ptr {name}, {packed}, {count})")
+
+
+def _entry_point(module: ir.Module, unit: _Unit) -> str:
+    entry = Builder(unit.target, unit.declarations)
+    legal = Legaliser(unit.target)
+    sizes = dict(module.sizes)
+
+    def element(array: Value, number: int, kind: str) -> Value:
+        place = entry.make(POINTER, f"getelementptr i64, {array}, i64 {number}")
+        return entry.make(POINTER.of(kind), f"load {kind}, {place}")
+
+    def evaluate(index: Index) -> Value:
+        return entry.value(legal(_index_value(index, sizes)))
+
+    def start_of(buffer: ir.Buffer) -> Value:
+        if buffer.memory not in ("scratch", "worker"):
+            return element(frame["buffers"], buffer.position.offset, "ptr")
+        offset = buffer.position + (module.shared_scratch if buffer.memory == "worker" else 0)
+        return entry.make(POINTER, f"getelementptr i8, {frame['scratch']}, {evaluate(offset)}")
+
+    status = entry.make(POINTER, "alloca i32")
+    entry.do(f"store i32 0, {status}")
+    frame = {name: element(Value(POINTER, "%frame"), number, "ptr") for number, name in enumerate(_FRAME_FIELDS)}
+    entry.values.update({_STATUS: status, _PARALLEL_FOR: frame["parallel_for"], _POOL: frame["pool"]})
+    for name, temps in (("sizes", list(sizes.values())), ("strides", module.strides)):
+        entry.values.update({temp: element(frame[name], number, "i64") for number, temp in enumerate(temps)})
+    entry.values[_WORKER_BYTES] = evaluate(module.worker_scratch)
+    for step in module.steps:
+        function = _Function(unit)
+        name = function.define("step", step.body)
+        arguments = [start_of(buffer) for buffer, _ in function.buffers.values()]
+        arguments += [entry.values[temp] for temp in function.captured]
+        entry.do(f"call void {name}({', '.join(map(str, arguments))})")
+    entry.do(f"ret {entry.make(I32, f'load i32, {status}')}")
+    return "\n".join([f"define i32 @{ENTRY_POINT}(ptr %frame) #0 {{", "entry:", *entry.lines, "}"])
+
+
+def _index_value(index: Index, sizes: dict[Var, ir.Temp]) -> Expr:
+    def atom_value(atom: Atom) -> Expr:
+        if isinstance(atom, Var):
+            return sizes[atom]
+        parts = [_index_value(part, sizes) for part in atom.parts]
+        if isinstance(atom, Choice):
+            return ir.choose(ir.apply("le", 0, parts[0]), parts[1], parts[2])
+        return reduce(lambda left, right: ir.apply(_ATOM_OPS[type(atom)], left, right), parts)
+
+    total = const(index.offset, INT64)
+    for atom, k in index.terms:
+        total = ir.apply("add", total, ir.apply("mul", atom_value(atom), k))
+    return total

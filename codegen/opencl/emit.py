@@ -1,0 +1,119 @@
+"""A legal module as OpenCL C 1.2: a kernel for each step, and how to launch it."""
+
+from __future__ import annotations
+
+import re
+
+from tilewright.codegen import ir
+from tilewright.codegen.opencl.memory import Access
+from tilewright.codegen.opencl.values import PREAMBLES, Writer, identifier
+from tilewright.dsl.dtypes import BOOL
+from tilewright.dsl.index import ONE
+from tilewright.dsl.nodes import Expr
+from tilewright.runtime.artifact import Launch, OpenClCode
+from tilewright.runtime.targets import OpenClTarget
+
+_NAME_BEFORE_SERIAL = re.compile(r"\b[a-z][a-z0-9_]*(?=_\d+\b)")
+
+
+def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
+    names: dict[str, str] = {}  # by text without names, so that equal steps share a kernel
+    kernels, launches = [], []
+    images: set[int] = set()
+    for step in module.steps:
+        kernel = _Kernel(target)
+        text = kernel.define(step, module)
+        size = step.grid.group_size if step.grid else 1
+        new_name = identifier(f"{module.name} {step.name}", len(names))
+        name = names.setdefault(f"{size}{_NAME_BEFORE_SERIAL.sub('', text)}", new_name)
+        if name == new_name:
+            kernels.append(f"__kernel __attribute__((reqd_work_group_size({size}, 1, 1)))\nvoid {name}{text}")
+        launches.append(
+            Launch(name, tuple(kernel.arguments), kernel.checks, step.grid.groups if step.grid else ONE, size)
+        )
+        images.update(place for place, (buffer, _) in kernel.arguments.items() if buffer.memory == "image")
+    body = "\n\n".join(kernels)
+    preamble = [text for word, text in PREAMBLES.items() if re.search(rf"\b{word}\d*\b", body)]
+    source = "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *preamble, "", body, ""])
+    return OpenClCode(target, source, tuple(launches), module.temporaries, frozenset(images))
+
+
+class _Kernel(Writer):
+    def __init__(self, target: OpenClTarget) -> None:
+        super().__init__(target)
+        self.arguments: dict[int, tuple[ir.Buffer, str]] = {}  # by position in the call's buffers
+        self.checks = False
+        self._allocated: dict[ir.Buffer, str] = {}
+        self._local_arrays: list[str] = []  # OpenCL allows these only at the top of a kernel
+
+    def define(self, step: ir.Step, module: ir.Module) -> str:
+        """The parameters and the body."""
+        self.values.update({temp: [self.fresh(temp.name)] for _, temp in module.sizes})
+        if step.grid:
+            for temp, source in ((step.grid.group, "get_group_id(0)"), (step.grid.item, "get_local_id(0)")):
+                self.values[temp] = [self.declare(self.type_of(temp.dtype), source, temp.name)]
+        self._statements(step.body)
+        parameters = [self._parameter(buffer, name) for buffer, name in self.arguments.values()]
+        parameters += ["__global int *tw_failure"] * self.checks
+        parameters += [f"long {self.scalar(temp)}" for _, temp in module.sizes]
+        return "\n".join([f"({', '.join(parameters)}) {{", *self._local_arrays, *self.lines, "}"])
+
+    def _parameter(self, buffer: ir.Buffer, name: str) -> str:
+        if buffer.memory == "image":
+            return f"__read_only image2d_t {name}"
+        read_only = buffer.memory in ("input", "constant")
+        return f"__global {'const ' * read_only}{self.stored_type(buffer.dtype)} *restrict {name}"
+
+    def _access(self, address: ir.Address, lanes: int, mask: Expr | None) -> Access:
+        buffer = address.buffer
+        if buffer.memory in ("local", "private"):
+            return Access(self, self._allocated[buffer], address, lanes, mask)
+        if buffer.position.offset not in self.arguments:
+            self.arguments[buffer.position.offset] = buffer, self.fresh(buffer.name)
+        return Access(self, self.arguments[buffer.position.offset][1], address, lanes, mask)
+
+    def _statements(self, block: ir.Block) -> None:
+        for statement in block:
+            self._statement(statement)
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Let(target, value):
+                self.values[target] = self.value(value)
+            case ir.Load(target, address, mask):
+                lanes = self._access(address, target.lanes, mask).load(target.name)
+                as_bool = target.dtype == BOOL
+                self.values[target] = [self.declare("bool", f"{lane} != 0") for lane in lanes] if as_bool else lanes
+            case ir.Store(address, value, mask):
+                lanes = [f"(uchar){lane}" if value.dtype == BOOL else lane for lane in self.value(value)]
+                self._access(address, value.lanes, mask).store(lanes)
+            case ir.For(counter, start, stop, body):
+                name, first, last = self.fresh(counter.name), self.scalar(start), self.scalar(stop)
+                with self.braces(f"for ({self.type_of(counter.dtype)} {name} = {first}; {name} < {last}; {name}++)"):
+                    self.values[counter] = [name]
+                    self._statements(body)
+            case ir.If(cond, then, otherwise):
+                with self.braces(f"if ({self.scalar(cond)})"):
+                    self._statements(then)
+                if otherwise:
+                    with self.braces("else"):
+                        self._statements(otherwise)
+            case ir.Allocate(buffer):
+                self._allocate(buffer)
+            case ir.Barrier():
+                self.do("barrier(CLK_LOCAL_MEM_FENCE);")
+            case ir.Check(failed, code):
+                self.checks = True
+                self.do(f"if ({' | '.join(dict.fromkeys(self.value(failed)))}) atomic_cmpxchg(tw_failure, 0, {code});")
+            case ir.Prefetch():
+                pass  # other work-items hide the wait, and OpenCL's own hint may not point outside a buffer
+
+    def _allocate(self, buffer: ir.Buffer) -> None:
+        if buffer.memory == "local" and buffer in self._allocated:
+            return
+        self._allocated[buffer] = name = self.fresh(buffer.name)
+        array = f"{self.stored_type(buffer.dtype)} {name}[{max(buffer.size.offset, 1)}]"
+        if buffer.memory == "local":
+            self._local_arrays.append(f"    __local {array} __attribute__((aligned(16)));")
+        else:
+            self.do(array + ";")

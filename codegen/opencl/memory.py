@@ -1,0 +1,110 @@
+"""Loads and stores of up to 16 bytes at a time, as wide as the address's alignment and the mask allow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tilewright.codegen.ir import IMAGE_WIDTH, Address
+from tilewright.codegen.opencl.values import Lanes, Writer
+from tilewright.dsl.dtypes import FLOAT16
+from tilewright.dsl.nodes import Expr
+
+_WIDEST_BYTES = 16
+
+
+class Access:
+    """One load or store of `lanes` elements. `start` is the name of the address's buffer."""
+
+    def __init__(self, writer: Writer, start: str, address: Address, lanes: int, mask: Expr | None) -> None:
+        self._writer = writer
+        self._start = start
+        self._address = address
+        self._type = writer.stored_type(address.buffer.dtype)
+        self._bases = writer.value(address.base)
+        conds = ["true"] if mask is None else writer.value(mask)
+        self._conds = conds * (lanes // len(conds))
+
+    def load(self, name: str) -> Lanes:
+        writer = self._writer
+        if self._address.buffer.memory == "image":
+            return [lane for first in range(0, len(self._conds), 4) for lane in self._texel(first, name)]
+        loaded = []
+        for run, aligned in self._runs():
+            kind = self._type + (str(len(run)) if len(run) > 1 else "")
+            whole = self._read(run, aligned)
+            conds = dict.fromkeys(self._conds[lane] for lane in run)
+            if list(conds) != ["true"]:
+                parts = [f"{self._conds[lane]} ? {self._element(lane)} : ({self._type})0" for lane in run]
+                whole = f"{' & '.join(conds)} ? {whole} : ({kind})({', '.join(parts) if len(conds) > 1 else 0})"
+            vector = writer.declare(kind, whole, name)
+            loaded += [f"{vector}.s{lane:x}" for lane in range(len(run))] if len(run) > 1 else [vector]
+        return loaded
+
+    def store(self, value: Lanes) -> None:
+        writer = self._writer
+        for run, aligned in self._runs():
+            whole = self._write(run, aligned, value)
+            conds = dict.fromkeys(self._conds[lane] for lane in run)
+            writer.do(whole if list(conds) == ["true"] else f"if ({' & '.join(conds)}) {whole}")
+            if len(conds) > 1:
+                with writer.braces("else"):
+                    for lane in run:
+                        writer.do(f"if ({self._conds[lane]}) {self._element(lane)} = {value[lane]};")
+
+    def pointer(self, lane: int = 0) -> str:
+        gathers = len(self._bases) > 1
+        displacement = self._address.displacement + (0 if gathers else lane)
+        return f"{self._start} + {self._bases[lane * gathers]}" + (f" + {displacement}" if displacement else "")
+
+    def _element(self, lane: int) -> str:
+        return f"*({self.pointer(lane)})"
+
+    def _runs(self) -> Iterator[tuple[range, bool]]:
+        """The lanes that move together, and whether they are aligned to their size."""
+        buffer = self._address.buffer
+        widest = 1 if buffer.memory == "private" or len(self._bases) > 1 else _WIDEST_BYTES // buffer.dtype.itemsize
+        first = 0
+        while first < len(self._conds):
+            count = min(widest, 1 << (len(self._conds) - first).bit_length() - 1)
+            while count > 1 and "false" in self._conds[first : first + count]:
+                count //= 2
+            alignment = math.gcd(self._address.multiple, first, count)
+            if alignment > 1 or len(set(self._conds[first : first + count])) > 1:
+                count = alignment
+            yield range(first, first + count), count == alignment
+            first += count
+
+    def _aligned(self, run: range) -> tuple[str, str]:
+        """The run as one object, and its type. Compilers split vectors of over four lanes, so those go as words."""
+        buffer = self._address.buffer
+        kind = f"{self._type}{len(run)}" if len(run) <= 4 else f"uint{len(run) * buffer.dtype.itemsize // 4}"
+        return f"*({'__local' if buffer.memory == 'local' else '__global'} {kind} *)({self.pointer(run.start)})", kind
+
+    def _read(self, run: range, aligned: bool) -> str:
+        if len(run) == 1:
+            return self._element(run.start)
+        if not aligned:
+            return f"vload{len(run)}(0, {self.pointer(run.start)})"
+        place = self._aligned(run)[0]
+        return place if len(run) <= 4 else f"as_{self._type}{len(run)}({place})"
+
+    def _write(self, run: range, aligned: bool, value: Lanes) -> str:
+        if len(run) == 1:
+            return f"{self._element(run.start)} = {value[run.start]};"
+        vector = f"({self._type}{len(run)})({', '.join(value[run.start : run.stop])})"
+        if not aligned:
+            return f"vstore{len(run)}({vector}, 0, {self.pointer(run.start)});"
+        place, kind = self._aligned(run)
+        return f"{place} = {vector if len(run) <= 4 else f'as_{kind}({vector})'};"
+
+    def _texel(self, first: int, name: str) -> Lanes:
+        writer = self._writer
+        texel = writer.declare("uint", f"({self._bases[0]} + {self._address.displacement + first}) >> 2", "texel")
+        place = f"(int2)({texel} % {IMAGE_WIDTH}, {texel} / {IMAGE_WIDTH})"
+        vector = writer.declare("float4", f"read_imagef({self._start}, tw_sampler, {place})", name)
+        narrow = "tw_narrow" if self._address.buffer.dtype == FLOAT16 else ""
+        return [
+            writer.declare(self._type, f"{cond} ? {narrow}({vector}.s{lane}) : 0", name)
+            for lane, cond in enumerate(self._conds[first : first + 4])
+        ]

@@ -1,0 +1,114 @@
+"""float32 functions for CPUs as branch-free arithmetic, since LLVM would call the C library once per lane.
+
+The coefficients are minimax fits for the error of the final result, rounded to float32 one at a time. NaN, infinities,
+signed zeros and denormals give what the C library gives.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from tilewright.codegen.ir import apply, choose, like
+from tilewright.dsl.dtypes import FLOAT32, INT32, UINT32, DType
+from tilewright.dsl.expr import Bitcast, Cast
+from tilewright.dsl.nodes import Expr
+from tilewright.runtime.targets import CpuTarget
+
+# The greatest error over all float32 inputs, in units of the last place, with or without fused multiply-add.
+ULP_BOUNDS = {"exp": 1.5, "log": 1.0, "tanh": 1.5, "erf": 1.5}
+
+_EXP = (1, 1, 0.49999994, 0.16666521, 0.041668266, 0.008368676, 0.0013820743)  # |r| <= ln(2) / 2
+_LOG = (-0.49999988, 0.33333325, -0.250016, 0.20002, -0.16608763, 0.14181219, -0.13244689, 0.12908499, -0.07622862)
+_TANH = (-0.3333328, 0.13331409, -0.053736918, 0.020629836, -0.005694468)  # |x| <= 0.625
+_ERF = (0.12837915, -0.37612507, 0.11281961, -0.026772091, 0.0050014723, -0.00060342613)  # |x| <= 0.875
+_LOG_ERFC = (-0.12862708, -0.6352388, -0.106091365, 0.023636142, -0.003582685, 0.00030805287, -9.753269e-06)  # to 4
+
+_LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding this rounds to an integer, which lands in the low bits
+_SQRT_HALF_BITS = 0x3F3504F3
+
+
+def bits_dtype(dtype: DType) -> DType:
+    """The unsigned integers as wide as `dtype`."""
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def with_sign_of(magnitude: Expr, source: Expr) -> Expr:
+    """The non-negative `magnitude` with the sign bit of `source`."""
+    unsigned = bits_dtype(source.dtype)
+    sign = apply("and", Bitcast(source, unsigned), 1 << 8 * unsigned.itemsize - 1)
+    return Bitcast(apply("or", Bitcast(magnitude, unsigned), sign), source.dtype)
+
+
+def at_most(x: Expr, limit: float) -> Expr:
+    """Keeps NaN, and is one instruction on x86."""
+    return choose(apply("lt", limit, x), limit, x)
+
+
+def at_least(x: Expr, limit: float) -> Expr:
+    return choose(apply("lt", x, limit), limit, x)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = apply("fma", total, x, coefficient)
+    return total
+
+
+def _power_of_two(biased: Expr) -> Expr:
+    return Bitcast(apply("shl", biased, 23), FLOAT32)
+
+
+def _exp(x: Expr, target: CpuTarget, *, normal: bool = False) -> Expr:
+    """exp(x) = 2**n * exp(x - n * ln 2). `normal` promises that the result neither overflows nor is denormal."""
+    if not normal:
+        x = at_least(at_most(x, 89), -104.5)
+    rounder = _ROUNDER + (127 if normal else 254)
+    rounded = apply("fma", x, 1 / math.log(2), rounder)
+    n = apply("sub", rounded, rounder)
+    reduced = _polynomial(apply("fma", n, -_LN2_LOW, apply("fma", n, -_LN2_HIGH, x)), _EXP)
+    if x.lanes == 16 and "avx512f" in target.features:
+        return apply("scale", reduced, n)
+    biased = Bitcast(rounded, UINT32)
+    if normal:
+        return apply("mul", reduced, _power_of_two(biased))
+    half = apply("shr", biased, 1)  # 2**n may be out of range, but its two halves never are
+    return apply("mul", apply("mul", reduced, _power_of_two(half)), _power_of_two(apply("sub", biased, half)))
+
+
+def _log(x: Expr, target: CpuTarget) -> Expr:
+    """log(x) = n * ln 2 + log(1 + f), with 1 + f between sqrt(1/2) and sqrt(2)."""
+    denormal = apply("lt", x, 2.0**-126)
+    bits = Bitcast(choose(denormal, apply("mul", x, 2.0**23), x), INT32)
+    exponent = apply("shr", apply("sub", bits, _SQRT_HALF_BITS), 23)
+    f = apply("sub", Bitcast(apply("sub", bits, apply("shl", exponent, 23)), FLOAT32), 1)
+    n = Cast(choose(denormal, apply("sub", exponent, 23), exponent), FLOAT32)
+    small_terms = apply("fma", apply("mul", f, f), _polynomial(f, _LOG), apply("mul", n, _LN2_LOW))
+    finite = apply("fma", n, _LN2_HIGH, apply("add", f, small_terms))
+    not_positive = choose(apply("eq", x, 0), like(x, -math.inf), math.nan)
+    return choose(apply("lt", 0, x), choose(apply("lt", x, math.inf), finite, x), not_positive)
+
+
+def _tanh(x: Expr, target: CpuTarget) -> Expr:
+    size = at_most(apply("abs", x), 10)
+    square = apply("mul", size, size)
+    near_zero = apply("fma", apply("mul", square, _polynomial(square, _TANH)), size, size)
+    growth = _exp(apply("add", size, size), target, normal=True)
+    far = apply("sub", 1, apply("div", 2, apply("add", growth, 1)))
+    return with_sign_of(choose(apply("lt", 0.625, size), far, near_zero), x)
+
+
+def _erf(x: Expr, target: CpuTarget) -> Expr:
+    size = at_most(apply("abs", x), 4)
+    near_zero = apply("fma", _polynomial(apply("mul", size, size), _ERF), size, size)
+    log_erfc = apply("fma", _polynomial(size, _LOG_ERFC), size, apply("neg", size))
+    far = apply("sub", 1, _exp(log_erfc, target, normal=True))
+    return with_sign_of(choose(apply("lt", 0.875, size), far, near_zero), x)
+
+
+FUNCTIONS: Mapping[str, Callable[[Expr, CpuTarget], Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
