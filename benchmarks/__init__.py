@@ -1,0 +1,1 @@
+"""Tilewright beside the libraries that it is meant to replace. Run `python -m benchmarks --help`."""
