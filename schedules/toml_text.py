@@ -7,10 +7,10 @@ import re
 import tomllib
 import typing
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from tilewright.dsl.errors import Error, suggest
+from tilewright.runtime.files import as_path
 
 MAX_FILE_BYTES = 16 * 2**20
 
@@ -101,7 +101,7 @@ class Table(dict[str, Any]):
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
     try:
-        with Path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise Error(f"the {what} {path} is larger than the limit of {MAX_FILE_BYTES >> 20} MB")
@@ -109,8 +109,8 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Error(f"this {what} is not UTF-8 text: save it with that encoding", f"{path}:{line}") from None
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot read the {what} {path}: {getattr(error, 'strerror', error)}") from None
+    except OSError as error:
+        raise Error(f"cannot read the {what} {path}: {error.strerror}") from None
 
 
 def tokens(text: str) -> Iterator[tuple[int, re.Match[str]]]:

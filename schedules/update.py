@@ -6,11 +6,11 @@ import codecs
 import contextlib
 import fcntl
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from tilewright.dsl.errors import Error
+from tilewright.runtime.files import as_path, write_atomically
 from tilewright.schedules.file import VERSION, Entry, format_entry, parse_schedules
 from tilewright.schedules.toml_text import parse_toml, plain_key, read_text, tokens
 
@@ -55,28 +55,28 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def write_entry(path: str | os.PathLike[str], entry: Entry, *, dry_run: bool = False) -> None:
-    """Atomic, and safe beside other writers. A dry run raises whatever writing would, and changes nothing."""
-    real = Path(path).resolve()
-    draft = real.with_name(f".{real.name[:100]}.{os.getpid()}.tmp")
+def _updated(path: Path, entry: Entry) -> bytes:
+    exists = path.exists()
+    text = with_entry(read_text(path, "schedule file") if exists else "", entry, str(path))
+    return text.encode("utf-8-sig" if exists and path.read_bytes().startswith(codecs.BOM_UTF8) else "utf-8")
+
+
+def check_writable(path: Path) -> None:
+    """Raise now what `write_entry` would raise later."""
+    nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+    if not os.access(nearest, os.W_OK) or nearest != path and not nearest.is_dir():
+        cause = "read-only" if nearest == path or nearest.is_dir() else "not a folder"
+        raise Error(f"cannot write the schedule file {path}: {nearest} is {cause}")
+    _updated(path, Entry("", {}))
+
+
+def write_entry(path: str | os.PathLike[str], entry: Entry) -> None:
+    """Atomic, and safe beside other writers."""
+    given = as_path(path)
     try:
-        real.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(real.parent):
-            exists = real.exists()
-            if exists and not os.access(real, os.W_OK):
-                raise Error(f"cannot write the schedule file {path}: it is read-only")
-            text = with_entry(read_text(path, "schedule file") if exists else "", entry, os.fspath(path))
-            has_bom = exists and real.read_bytes().startswith(codecs.BOM_UTF8)
-            try:
-                with draft.open("wb") as file:
-                    file.write(text.encode("utf-8-sig" if has_bom else "utf-8"))
-                    file.flush()
-                    os.fsync(file.fileno())
-                if exists:
-                    shutil.copymode(real, draft)
-                if not dry_run:
-                    draft.replace(real)
-            finally:
-                draft.unlink(missing_ok=True)
+        folder = given.resolve().parent
+        folder.mkdir(parents=True, exist_ok=True)
+        with _locked(folder):
+            write_atomically(given, _updated(given, entry))
     except OSError as error:
         raise Error(f"cannot write the schedule file {path}: {error.strerror}") from None
