@@ -22,7 +22,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy.typing as npt
 
@@ -45,6 +45,13 @@ class Signature:
     sizes: tuple[Var, ...]
     requirements: tuple[Requirement, ...]
     attributes: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        def spell(described: Spec) -> str:
+            return f"{described.dtype}[{', '.join(map(str, described.shape))}]"
+
+        inputs = (f"{name}: {spell(described)}" for name, described in zip(self.input_names, self.inputs, strict=True))
+        return f"{self.name}({', '.join(inputs)}) -> {', '.join(map(spell, self.outputs))}"
 
 
 @dataclass(frozen=True)
@@ -92,3 +99,10 @@ class Artifact:
     schedule: str  # the directives that were used, as a schedule file
     schedule_origin: str  # where they came from, in words
     sources: Mapping[str, str]  # by kind, those that are cheap to keep: "axes", "loops"
+
+
+class Variant(NamedTuple):
+    """A kernel for one target: its code for dense arrays and, on a CPU, its code for views."""
+
+    dense: Artifact
+    strided: Artifact | None

@@ -76,9 +76,13 @@ def find_device(wanted: str = "") -> cl.Device:
     return max(matching, key=_strength)
 
 
+def is_pocl(device: cl.Device) -> bool:
+    return "Portable Computing Language" in device.platform.name
+
+
 def require_linker(device: cl.Device) -> None:
     """Without a linker PoCL builds a program, then aborts the process at its first launch."""
-    if "Portable Computing Language" in device.platform.name and not _is_gpu(device) and not shutil.which("ld"):
+    if is_pocl(device) and not _is_gpu(device) and not shutil.which("ld"):
         raise Error(
             "PoCL needs the linker `ld` on PATH, with the C development files; "
             "on Debian and Ubuntu: apt install binutils gcc libc6-dev"
@@ -123,3 +127,7 @@ def default_queue(device: cl.Device) -> cl.CommandQueue:
         if device not in _queues:
             _queues[device] = cl.CommandQueue(cl.Context([device]))
         return _queues[device]
+
+
+def is_default_queue(queue: cl.CommandQueue) -> bool:
+    return queue == _queues.get(queue.device)

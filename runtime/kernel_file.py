@@ -1,0 +1,77 @@
+"""Loading kernel files, and saving one kernel for several targets."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.dsl.errors import Error, user_line
+from tilewright.runtime.artifact import Artifact, CpuCode, Variant
+from tilewright.runtime.container import FORMAT_VERSION, pack, read_variants, unpack
+from tilewright.runtime.files import write_atomically
+from tilewright.runtime.kernel import Kernel, artifact_of, prepare, variant_of
+
+__all__ = ["load"]
+
+
+@dataclass(frozen=True)
+class Description:
+    format_version: int
+    artifacts: tuple[Artifact, ...]  # one for each target, with its signature, target and schedule
+
+
+def describe(path: str | os.PathLike[str]) -> Description:
+    """What a kernel file holds, whichever machine it is for."""
+    return Description(FORMAT_VERSION, tuple(variant.dense for variant in read_variants(path)))
+
+
+def save_variants(path: str | os.PathLike[str], kernels: Sequence[Kernel]) -> None:
+    """Write one file of `kernels`, which are the same op compiled for different targets."""
+    signatures = [artifact_of(kernel).signature for kernel in kernels]
+    if len({(each.name, each.input_names, each.inputs, each.outputs) for each in signatures}) != 1:
+        listed = "; ".join(map(str, signatures)) or "none"
+        raise Error(f"a kernel file holds one op with one signature, but got {listed}")
+    write_atomically(path, pack([variant_of(kernel) for kernel in kernels]))
+
+
+def _as_kernel(variant: Variant) -> Kernel:
+    dense, strided = variant
+    return Kernel(dense, strided=(lambda: strided) if strided else None)
+
+
+def from_bytes(content: bytes) -> Kernel:
+    return _as_kernel(unpack(io.BytesIO(content), "the pickled kernel")[0])
+
+
+def preference(variant: Variant) -> tuple[int, ...]:
+    """Greater is better: code for a GPU that is here, then CPUs by their instructions, then other OpenCL code."""
+    if isinstance(variant.dense.code, CpuCode):
+        cpu = variant.dense.code.target
+        return 1, cpu.vector_bytes, len(cpu.features)
+    from tilewright.runtime.opencl.devices import describe_device, device_for
+
+    wanted = variant.dense.code.target
+    try:
+        found = describe_device(device_for(wanted))
+    except Error:
+        return (-1,)
+    return 2 * (found.is_gpu and wanted.is_gpu), found.device == wanted.device, found.family == wanted.family
+
+
+def load(path: str | os.PathLike[str]) -> Kernel:
+    """Load a kernel file, picking the best of its targets that this machine can run.
+
+    The file holds native code: load only what you would trust as a shared library.
+    """
+    problems = []
+    for variant in sorted(read_variants(path), key=preference, reverse=True):
+        kernel = _as_kernel(variant)
+        try:
+            prepare(kernel)
+        except Error as error:
+            problems.append(error.message)
+        else:
+            return kernel
+    raise Error(f"cannot load {os.fsdecode(path)}: " + "\n  and ".join(dict.fromkeys(problems)), user_line())

@@ -1,0 +1,216 @@
+"""Artifacts as JSON and blobs: the contents of a kernel file of format version 1.
+
+Files outlive this code, so every key is spelled out here and none follows the name of a field. Indices and conditions
+share subexpressions; they are stored once, in a table of nodes that refer to earlier ones by position.
+"""
+
+from __future__ import annotations
+
+import operator
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.dsl import conditions, index
+from tilewright.dsl.dtypes import DTYPES
+from tilewright.dsl.index import Atom, Cond, Index, Var
+from tilewright.dsl.spec import Quantisation, Spec, extents
+from tilewright.dsl.tensors import Requirement
+from tilewright.runtime.artifact import Artifact, CpuCode, Launch, OpenClCode, Signature
+from tilewright.runtime.memory import HostArray
+from tilewright.runtime.targets import CpuTarget, OpenClTarget
+
+_NODES: dict[str, tuple[type, Callable[..., Any]]] = {
+    "div": (index.Div, operator.floordiv),
+    "mod": (index.Mod, operator.mod),
+    "min": (index.Min, index.minimum),
+    "max": (index.Max, index.maximum),
+    "product": (index.Product, lambda *factors: index.product(factors)),
+    "choice": (index.Choice, index.choice),
+    ">=0": (conditions.NonNegative, conditions.non_negative),
+    "==0": (conditions.IsZero, conditions.is_zero),
+    "!=0": (conditions.NonZero, lambda value: conditions.negate(conditions.is_zero(value))),
+    "all": (conditions.AllOf, lambda *parts: conditions.all_of(parts)),
+    "any": (conditions.AnyOf, lambda *parts: conditions.any_of(parts)),
+}
+_NODE_NAMES = {kind: name for name, (kind, _) in _NODES.items()}
+_CPU_KEYS = "name family triple cpu features vector_bytes vector_registers l1_bytes l2_bytes"
+_OPENCL_KEYS = (
+    "name family device driver is_gpu compute_units max_group_size local_bytes max_allocation_bytes has_fp64 "
+    "max_image_size nvidia_capability"
+)
+
+
+def _encode_value(value: Any) -> Any:
+    """An attribute. JSON's lists stand for tuples; what is not plain data is kept as its text, for information."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple):
+        return [_encode_value(item) for item in value]
+    if isinstance(value, list):
+        return {"list": _encode_value(tuple(value))}
+    if isinstance(value, Mapping):
+        return {"dict": _encode_value(tuple(value.items()))}
+    return getattr(value, "__name__", None) or str(value)
+
+
+def _decode_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return list(_decode_value(value["list"])) if "list" in value else dict(_decode_value(value["dict"]))
+    return tuple(map(_decode_value, value)) if isinstance(value, list) else value
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.nodes: list[list[Any]] = []
+        self.blobs: dict[bytes, int] = {}  # equal constants are stored once
+        self._positions: dict[Index | Atom | Cond, int] = {}
+
+    def _blob(self, data: bytes) -> int:
+        return self.blobs.setdefault(data, len(self.blobs))
+
+    def _compressed(self, data: bytes | str) -> int:
+        return self._blob(zlib.compress(data.encode() if isinstance(data, str) else data, 1))
+
+    def _node(self, node: Index | Atom | Cond) -> int:
+        if node not in self._positions:
+            entry: list[Any]
+            if isinstance(node, Var):
+                entry = ["size", node.name]
+            elif isinstance(node, Index):
+                entry = ["sum", node.offset, *([self._node(atom), k] for atom, k in node.terms)]
+            elif isinstance(node, conditions.Comparison):
+                entry = [_NODE_NAMES[type(node)], self._node(node.index)]
+            else:
+                assert isinstance(node, Atom | conditions.Junction)
+                entry = [_NODE_NAMES[type(node)], *map(self._node, node.parts)]
+            self._positions[node] = len(self.nodes)
+            self.nodes.append(entry)
+        return self._positions[node]
+
+    def _tensors(self, names: Sequence[str], specs: Sequence[Spec]) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "shape": [self._node(extent) for extent in extents(described)],
+                "dtype": described.dtype.name,
+                "quantisation": _encode_value((described.scale, described.zero_point, described.axis)),
+            }
+            for name, described in zip(names, specs, strict=True)
+        ]
+
+    def _code(self, code: CpuCode | OpenClCode) -> dict[str, Any]:
+        if isinstance(code, CpuCode):
+            target = {key: getattr(code.target, key) for key in _CPU_KEYS.split()}
+            return {
+                "kind": "cpu",
+                "target": target | {"features": sorted(code.target.features)},
+                "strided": code.strided,
+                "object": self._blob(code.object_code),
+                "shared_scratch": self._node(code.shared_scratch),
+                "worker_scratch": self._node(code.worker_scratch),
+                "llvm_text" if isinstance(code.llvm_ir, str) else "llvm_bitcode": self._compressed(code.llvm_ir),
+            }
+        return {
+            "kind": "opencl",
+            "target": {key: getattr(code.target, key) for key in _OPENCL_KEYS.split()},
+            "source": self._compressed(code.source),
+            "launches": [
+                [launch.kernel, launch.buffers, launch.checks, self._node(launch.groups), launch.group_size]
+                for launch in code.launches
+            ],
+            "temporaries": [self._node(size) for size in code.temporaries],
+            "images": sorted(code.images),
+        }
+
+    def _constant(self, data: HostArray) -> dict[str, Any]:
+        little_endian = data.astype(data.dtype.newbyteorder("<"), copy=False)
+        return {"dtype": data.dtype.name, "shape": data.shape, "data": self._blob(little_endian.tobytes())}
+
+    def artifact(self, artifact: Artifact) -> dict[str, Any]:
+        signature = artifact.signature
+        return {
+            "name": signature.name,
+            "inputs": self._tensors(signature.input_names, signature.inputs),
+            "outputs": self._tensors(signature.output_names, signature.outputs),
+            "returns_tuple": signature.returns_tuple,
+            "sizes": [var.name for var in signature.sizes],
+            "requirements": [[self._node(cond), message] for cond, message in signature.requirements],
+            "attributes": {name: _encode_value(value) for name, value in signature.attributes.items()},
+            "code": self._code(artifact.code),
+            "constants": [self._constant(data) for data in artifact.constants],
+            "failures": artifact.failures,
+            "schedule": artifact.schedule,
+            "schedule_origin": artifact.schedule_origin,
+            "sources": {kind: self._compressed(text) for kind, text in artifact.sources.items()},
+        }
+
+
+class Decoder:
+    def __init__(self, nodes: Sequence[Sequence[Any]], blobs: Sequence[HostArray]) -> None:
+        self._blobs = blobs
+        self._nodes: list[Any] = []
+        for kind, *fields in nodes:
+            if kind == "size":
+                self._nodes.append(index.size_var(*fields).index)
+            elif kind == "sum":
+                self._nodes.append(sum((self._nodes[n] * k for n, k in fields[1:]), index.as_index(fields[0])))
+            else:
+                self._nodes.append(_NODES[kind][1](*(self._nodes[n] for n in fields)))
+
+    def _expanded(self, blob: int) -> bytes:
+        return zlib.decompress(self._blobs[blob].data)
+
+    def _spec(self, entry: Mapping[str, Any]) -> Spec:
+        shape = tuple(self._nodes[n] for n in entry["shape"])
+        return Spec(shape, DTYPES[entry["dtype"]], Quantisation(*_decode_value(entry["quantisation"])))
+
+    def _code(self, entry: Mapping[str, Any]) -> CpuCode | OpenClCode:
+        target = entry["target"]
+        if entry["kind"] == "cpu":
+            return CpuCode(
+                CpuTarget(**target | {"features": frozenset(target["features"])}),
+                entry["strided"],
+                self._blobs[entry["object"]].tobytes(),
+                self._nodes[entry["shared_scratch"]],
+                self._nodes[entry["worker_scratch"]],
+                self._expanded(entry["llvm_text"]).decode()
+                if "llvm_text" in entry
+                else self._expanded(entry["llvm_bitcode"]),
+            )
+        return OpenClCode(
+            OpenClTarget(**target | {"max_image_size": tuple(target["max_image_size"])}),
+            self._expanded(entry["source"]).decode(),
+            tuple(
+                Launch(kernel, tuple(buffers), checks, self._nodes[groups], group_size)
+                for kernel, buffers, checks, groups, group_size in entry["launches"]
+            ),
+            tuple(self._nodes[n] for n in entry["temporaries"]),
+            frozenset(entry["images"]),
+        )
+
+    def artifact(self, entry: Mapping[str, Any]) -> Artifact:
+        signature = Signature(
+            entry["name"],
+            tuple(tensor["name"] for tensor in entry["inputs"]),
+            tuple(map(self._spec, entry["inputs"])),
+            tuple(tensor["name"] for tensor in entry["outputs"]),
+            tuple(map(self._spec, entry["outputs"])),
+            entry["returns_tuple"],
+            tuple(map(index.size_var, entry["sizes"])),
+            tuple(Requirement(self._nodes[cond], message) for cond, message in entry["requirements"]),
+            {name: _decode_value(value) for name, value in entry["attributes"].items()},
+        )
+        return Artifact(
+            signature,
+            self._code(entry["code"]),
+            tuple(self._blobs[c["data"]].view(DTYPES[c["dtype"]]).reshape(c["shape"]) for c in entry["constants"]),
+            tuple(entry["failures"]),
+            entry["schedule"],
+            entry["schedule_origin"],
+            {kind: self._expanded(blob).decode() for kind, blob in entry["sources"].items()},
+        )

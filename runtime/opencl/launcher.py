@@ -1,0 +1,145 @@
+"""One kernel's program, constants and temporaries on one device, and the launches that use them."""
+
+from __future__ import annotations
+
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from tilewright.dsl.dtypes import FLOAT16, FLOAT32, INT32
+from tilewright.dsl.errors import Error
+from tilewright.dsl.index import evaluate_index
+from tilewright.runtime.artifact import Artifact, OpenClCode
+from tilewright.runtime.memory import HostArray
+from tilewright.runtime.opencl.arrays import check_allocation
+from tilewright.runtime.opencl.devices import describe_device
+from tilewright.runtime.opencl.programs import build_program
+
+_CHANNEL_TYPES = {FLOAT32: cl.channel_type.FLOAT, FLOAT16: cl.channel_type.HALF_FLOAT}
+_FILLED = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+_RECOMPILE = "compile the kernel again for this device"
+
+
+class _Geometry(NamedTuple):
+    work_items: tuple[int, ...]  # for each launch
+    temporaries: tuple[int, ...]  # bytes
+
+
+def _geometry(artifact: Artifact, sizes: tuple[int, ...]) -> _Geometry:
+    assert isinstance(artifact.code, OpenClCode)
+    values = dict(zip(artifact.signature.sizes, sizes, strict=True))
+    return _Geometry(
+        tuple(evaluate_index(launch.groups, values) * launch.group_size for launch in artifact.code.launches),
+        tuple(evaluate_index(size, values) for size in artifact.code.temporaries),
+    )
+
+
+class Launcher:
+    def __init__(self, artifact: Artifact, context: cl.Context, device: cl.Device) -> None:
+        assert isinstance(artifact.code, OpenClCode)
+        self._code, self._failures = artifact.code, artifact.failures
+        self._context, self._device = context, device
+        self._limits = describe_device(device)
+        program = build_program(context, device, self._code.source)
+        self._kernels = [cl.Kernel(program, launch.kernel) for launch in self._code.launches]
+        self._check_limits()
+        self._constants = [
+            self._image(data) if position in self._code.images else self._constant(data)
+            for position, data in enumerate(artifact.constants)
+        ]
+        self._temporaries: list[cl.Buffer | None] = [None] * len(self._code.temporaries)
+        self._argument_count = len(artifact.signature.inputs) + len(artifact.signature.outputs)
+        # For each launch, the slots that take the call's own arrays, and which.
+        self._slots = [
+            [(slot, buffer) for slot, buffer in enumerate(launch.buffers) if buffer < self._argument_count]
+            for launch in self._code.launches
+        ]
+        self._checks = any(launch.checks for launch in self._code.launches)
+        self._geometry_for = functools.lru_cache(256)(functools.partial(_geometry, artifact))
+        self._lock = threading.Lock()  # kernel objects hold their arguments
+        self._sizes: tuple[int, ...] | None = None
+        self._work_items: tuple[int, ...] = ()
+        self._last_use: list[cl.Event] = []  # of the temporaries
+        self._last_queue: cl.CommandQueue | None = None
+
+    def _check_limits(self) -> None:
+        limits = self._limits
+        for launch, kernel in zip(self._code.launches, self._kernels, strict=True):
+            if launch.group_size > limits.max_group_size:
+                raise Error(
+                    f"work-groups of {launch.group_size} are more than the {limits.max_group_size} "
+                    f"of {limits.device}; {_RECOMPILE}"
+                )
+            local = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, self._device)
+            if local > limits.local_bytes + 16:  # NVIDIA counts a few bytes of its own
+                raise Error(
+                    f"{local:,} bytes of local memory are more than the {limits.local_bytes:,} "
+                    f"of {limits.device}; {_RECOMPILE}"
+                )
+
+    def _constant(self, data: HostArray) -> cl.Buffer | None:
+        check_allocation(self._device, data.nbytes)
+        return cl.Buffer(self._context, _FILLED, hostbuf=np.ascontiguousarray(data)) if data.size else None
+
+    def _image(self, data: HostArray) -> cl.Image:
+        height, width, _ = data.shape
+        widest, tallest = self._limits.max_image_size
+        if width > widest or height > tallest:
+            raise Error(f"{self._limits.device} cannot hold an image of {width} x {height}; {_RECOMPILE}")
+        layout = cl.ImageFormat(cl.channel_order.RGBA, _CHANNEL_TYPES[data.dtype])
+        return cl.create_image(self._context, _FILLED, layout, (width, height), hostbuf=np.ascontiguousarray(data))
+
+    def _resize(self, sizes: tuple[int, ...]) -> None:
+        """Set every argument that stays the same while the sizes do. Temporaries only grow."""
+        self._sizes = None
+        self._work_items, needed = self._geometry_for(sizes)
+        for position, (size, held) in enumerate(zip(needed, self._temporaries, strict=True)):
+            if size > (0 if held is None else held.size):
+                check_allocation(self._device, size)
+                self._temporaries[position] = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+        kept: list[Any] = [*self._constants, *self._temporaries]
+        for launch, kernel in zip(self._code.launches, self._kernels, strict=True):
+            for slot, buffer in enumerate(launch.buffers):
+                if buffer >= self._argument_count:
+                    kernel.set_arg(slot, kept[buffer - self._argument_count])
+            for slot, size in enumerate(sizes, len(launch.buffers) + launch.checks):
+                kernel.set_arg(slot, struct.pack("q", size))
+        self._sizes = sizes
+
+    def launch(
+        self, queue: cl.CommandQueue, buffers: Sequence[Any], sizes: tuple[int, ...], after: list[cl.Event]
+    ) -> list[cl.Event]:
+        """Enqueue the kernels on the inputs and outputs in `buffers`; returns the events that follow the last."""
+        flag = None
+        if self._checks:
+            status = np.zeros(1, INT32)
+            flag = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=status)
+        with self._lock:
+            if sizes != self._sizes:
+                self._resize(sizes)
+            if self._temporaries:
+                if self._last_queue is not None and self._last_queue is not queue:
+                    self._last_queue.flush()
+                after = after + self._last_use
+            for launch, kernel, slots, items in zip(
+                self._code.launches, self._kernels, self._slots, self._work_items, strict=True
+            ):
+                if items <= 0:
+                    continue
+                for slot, buffer in slots:
+                    kernel.set_arg(slot, buffers[buffer])
+                if launch.checks:
+                    kernel.set_arg(len(launch.buffers), flag)
+                after = [cl.enqueue_nd_range_kernel(queue, kernel, (items,), (launch.group_size,), None, after)]
+            if self._temporaries:
+                self._last_use, self._last_queue = after, queue
+        if flag is not None:
+            cl.enqueue_copy(queue, status, flag, wait_for=after, is_blocking=True)
+            if status[0]:
+                raise Error(self._failures[status[0] - 1])
+        return after

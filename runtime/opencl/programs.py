@@ -1,0 +1,44 @@
+"""Building OpenCL programs, and keeping what was built."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+import pyopencl as cl
+
+from tilewright.dsl.errors import Error
+from tilewright.runtime import cache
+from tilewright.runtime.opencl.devices import is_pocl, require_linker
+
+
+def _options(device: cl.Device) -> list[str]:
+    exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+
+
+def _build(program: cl.Program, device: cl.Device) -> cl.Program:
+    # pyopencl's own cache is off: it has no checksums, and a truncated binary crashes some drivers.
+    return program.build(_options(device), [device], cache_dir=False)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(64)
+def build_program(context: cl.Context, device: cl.Device, source: str) -> cl.Program:
+    require_linker(device)
+    # PoCL has a disk cache of its own, and asking it for a binary costs a second compile.
+    cached = context.num_devices == 1 and not is_pocl(device)
+    key = f"opencl {device.platform.version} {device.name} {device.driver_version} {_options(device)} {source}"
+    if cached and (binary := cache.fetch_bytes(key)):
+        with contextlib.suppress(cl.Error):
+            return _build(cl.Program(context, [device], [binary]), device)
+    try:
+        program = _build(cl.Program(context, source), device)
+    except cl.Error as error:
+        raise Error(
+            f"{device.name.strip()} cannot build this kernel; if it was made for another device, compile it again "
+            f"for this one. The driver says: {str(error)[:2000]}"
+        ) from None
+    if cached:
+        with contextlib.suppress(cl.Error):
+            cache.store_bytes(key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+    return program

@@ -1,0 +1,136 @@
+"""Calling OpenCL code, on host arrays or on device arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyopencl as cl
+from pyopencl.array import Array
+
+from tilewright.dsl.errors import Error
+from tilewright.runtime.arguments import Arguments
+from tilewright.runtime.artifact import Artifact, OpenClCode
+from tilewright.runtime.memory import empty_aligned, overlap
+from tilewright.runtime.opencl.arrays import Allocator, check_extent, copy_view, footprint, is_whole, placement
+from tilewright.runtime.opencl.devices import default_queue, device_for, refuse_after_fork
+from tilewright.runtime.opencl.launcher import Launcher
+from tilewright.runtime.sizes import GivenSizes, Solution
+
+_REMEMBERED_QUEUES = 8
+_OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+def _explained(error: cl.Error) -> Error:
+    cause = "ran out of memory" if error.code in _OUT_OF_MEMORY else "reported an error"
+    return Error(f"the OpenCL device {cause}: {error}")
+
+
+class OpenClRunner:
+    def __init__(self, artifact: Artifact) -> None:
+        assert isinstance(artifact.code, OpenClCode)
+        self._arguments = Arguments(artifact.signature)
+        self._input_count = len(artifact.signature.inputs)
+        self._launcher = functools.lru_cache(_REMEMBERED_QUEUES)(functools.partial(Launcher, artifact))
+        self._allocator = functools.lru_cache(_REMEMBERED_QUEUES)(Allocator)
+        self.replay: Callable[[tuple[Any, ...], Any], Any] = lambda arrays, out: None
+        try:
+            self._queue = default_queue(device_for(artifact.code.target))
+            self._launcher(self._queue.context, self._queue.device)
+        except cl.Error as error:
+            raise _explained(error) from None
+
+    def call(self, arrays: tuple[Any, ...], named: dict[str, Any], out: Any, given: GivenSizes) -> Any:
+        refuse_after_fork()
+        arguments = self._arguments
+        passed = arguments.outputs(out)
+        values = [
+            value
+            if isinstance(value, Array) or value is None and n >= self._input_count
+            else arguments.on_host(n, value)
+            for n, value in enumerate(arguments.inputs(arrays, named) + passed)
+        ]
+        solution = arguments.check(values, given)
+        try:
+            results = self._run(values, solution)
+        except cl.Error as error:
+            raise _explained(error) from None
+        return arguments.result([new if old is None else old for old, new in zip(passed, results, strict=True)])
+
+    def _check_resident(self, resident: Sequence[tuple[int, Array]]) -> cl.CommandQueue:
+        """Returns the queue to run on: the first that a device array has."""
+        queue = next((array.queue for _, array in resident if array.queue is not None), self._queue)
+        for position, array in resident:
+            label = self._arguments.labels[position]
+            if array.queue is not queue and array.context != queue.context:
+                raise Error(f"{label} is in another OpenCL context than the queue to run on; give all arrays one queue")
+            if not array.dtype.isnative:
+                raise Error(f"{label} is byte-swapped; copy it with tw.to_device, which converts it")
+            check_extent(array, label)
+        return queue
+
+    def _aliased(self, values: Sequence[Any], resident: Sequence[tuple[int, Array]]) -> set[int]:
+        """The positions of outputs that overlap an input. Outputs that overlap each other are refused."""
+        outputs = values[self._input_count :]
+        if any(out is not None and not isinstance(out, Array) for out in outputs):
+            self._arguments.refuse_overlap([None if isinstance(out, Array) else out for out in outputs])
+        if not resident or resident[-1][0] < self._input_count:
+            return set()
+        allocations: dict[int, dict[int, Array]] = {}
+        for position, array in resident:
+            allocations.setdefault(placement(array)[0], {})[position] = array
+        aliased: set[int] = set()
+        for sharing in allocations.values():
+            if len(sharing) == 1 and is_whole(*sharing.values()):
+                continue
+            prints = {position: footprint(array) for position, array in sharing.items()}
+            self._arguments.refuse_overlap([prints.get(n) for n in range(self._input_count, len(values))])
+            read = [prints[n] for n in prints if n < self._input_count]
+            aliased |= {n for n in prints if n >= self._input_count and any(overlap(prints[n], x) for x in read)}
+        return aliased
+
+    def _run(self, values: Sequence[Any], solution: Solution) -> list[Any]:
+        resident = [(position, value) for position, value in enumerate(values) if isinstance(value, Array)]
+        queue = self._check_resident(resident)
+        aliased = self._aliased(values, resident)
+        allocator = self._allocator(queue)
+        launcher = self._launcher(allocator.context, allocator.device)
+        after = [event for _, array in resident for event in array.events]
+        others = {a.queue for _, a in resident if a.queue is not queue and a.queue is not None} - {queue}
+        for other in others:
+            after.append(cl.enqueue_marker(other))
+            other.flush()
+
+        dense = []  # what the kernels see
+        for value in values[: self._input_count]:
+            if not isinstance(value, Array):
+                dense.append(allocator.upload(value))
+                after += dense[-1].events
+            elif is_whole(value) or not value.size:
+                dense.append(value)
+            else:
+                dense.append(allocator.empty(value.shape, value.dtype))
+                after = [copy_view(queue, value, dense[-1], after, to_view=False)]
+        results = list(values[self._input_count :])
+        for out, shape, described in zip(
+            results, solution.output_shapes, self._arguments.signature.outputs, strict=True
+        ):
+            direct = isinstance(out, Array) and len(dense) not in aliased and (is_whole(out) or not out.size)
+            dense.append(out if direct else allocator.empty(shape, described.dtype))
+
+        after = launcher.launch(queue, [array.base_data for array in dense], tuple(solution.values.values()), after)
+
+        for number, (out, written) in enumerate(zip(results, dense[self._input_count :], strict=True)):
+            if out is None:
+                out = results[number] = written if resident else empty_aligned(written.shape, written.dtype)
+            if not isinstance(out, Array):
+                allocator.download(written, out, after)
+                continue
+            if out is not written and out.size:
+                after = [copy_view(queue, out, written, after, to_view=True)]
+            out.events[:] = after  # these follow the earlier ones; add_event would wait once there are a dozen
+        for other in others:
+            queue.flush()
+            cl.enqueue_barrier(other, after)  # its later work must neither miss our writes nor overtake our reads
+        return results

@@ -1,0 +1,94 @@
+"""The native code that CPU kernels share: the thread pool, scratch memory, and the quick way in from Python."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import string
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+
+from tilewright.dsl.errors import Error
+from tilewright.runtime import cache
+from tilewright.runtime.cpus import architecture, host_cpu
+from tilewright.runtime.llvm import compile_ir, load_object
+from tilewright.runtime.targets import CpuTarget
+
+MAX_THREADS = 256  # the number of shares in pool.ll
+POINTER_BYTES = 8
+_METH_FASTCALL = 0x80
+_loading = threading.Lock()
+
+
+def _read_ir(name: str, **values: object) -> str:
+    return string.Template(Path(__file__).with_name(name).read_text("utf-8")).substitute(values)
+
+
+def shared_ir(target: CpuTarget) -> str:
+    """The pool and scratch memory. Attribute group #0 keeps a function to what every CPU of the architecture has."""
+    if architecture(target.triple) == "x86_64":
+        pause, cpu, features = "call void @llvm.x86.sse2.pause()", "x86-64", "+sse2"
+    else:
+        pause, cpu, features = "call void @llvm.aarch64.hint(i32 1)", "generic", "+neon"
+    pool = _read_ir("pool.ll", pause=pause, monotonic_clock=6 if "apple" in target.triple else 1)
+    baseline = f'attributes #0 = {{ nounwind "target-cpu"="{cpu}" "target-features"="{features}" }}\n'
+    return pool + _read_ir("scratch.ll") + baseline
+
+
+def _usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota; "max" if there is none
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cpus = min(cpus, math.ceil(quota / period))
+    return cpus
+
+
+def thread_count() -> int:
+    """TILEWRIGHT_NUM_THREADS, or else the CPUs that this process may use."""
+    setting = os.environ.get("TILEWRIGHT_NUM_THREADS", "").strip()
+    if setting and not (setting.isdecimal() and int(setting) > 0):
+        raise Error(f"TILEWRIGHT_NUM_THREADS must be a positive whole number, not {setting!r}")
+    return min(int(setting) if setting else _usable_cpus(), MAX_THREADS)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
+
+
+class Support:
+    """The entry points of replay.ll and scratch.ll."""
+
+    def __init__(self) -> None:
+        host = host_cpu()
+        text = shared_ir(host) + _read_ir("replay.ll", type_offset=object.__basicsize__ - POINTER_BYTES)
+        key = f"support {llvmlite.__version__} {host.triple} {text}"
+        code = cache.fetch_bytes(key)
+        if code is None:
+            code = compile_ir(text, host)
+            cache.store_bytes(key, code)
+        library = load_object(code, ["tilewright_replay", "tilewright1_reset_pool", "tilewright1_free_scratch"])
+        definition = _MethodDefinition(b"replay", library["tilewright_replay"], _METH_FASTCALL, None)
+        # Never released, not even at exit: unloading the code under a spinning worker would crash.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, definition)))
+        new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+        procedure = ctypes.PYFUNCTYPE(None)
+        self.replay: Callable[[list[Any], tuple[Any, ...], Any], Any] = new_builtin(
+            ("PyCFunction_NewEx", ctypes.pythonapi)
+        )(ctypes.addressof(definition), None, None)
+        self.free_scratch: Callable[[], None] = procedure(library["tilewright1_free_scratch"])
+        os.register_at_fork(after_in_child=procedure(library["tilewright1_reset_pool"]))
+
+
+_support = functools.cache(Support)
+
+
+def support() -> Support:
+    with _loading:  # two copies would mean two pools
+        return _support()
