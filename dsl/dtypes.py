@@ -54,6 +54,11 @@ def promote(left: DType, right: DType) -> DType:
     return FLOAT32 if result == FLOAT64 and FLOAT64 not in (left, right) else result
 
 
+def working_dtype(dtype: DType) -> DType:
+    """What sums of `dtype` are gathered in: float32 for float16, and int32 for narrower integers."""
+    return dtype if dtype.itemsize >= 4 else FLOAT32 if is_float(dtype) else INT32
+
+
 def value_range(dtype: DType) -> tuple[int, int] | tuple[float, float]:
     """The least and greatest values, which for floats are the infinities."""
     if is_float(dtype):

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tilewright.dsl.handles import Tensor, const
     from tilewright.dsl.language import argmax, argmin, compute, max, min, prod, require, scatter, size, sum
     from tilewright.dsl.spec import Spec, spec
+    from tilewright.gradients import grad
     from tilewright.schedules.builder import Schedule
     from tilewright.declare import Op, op
 
@@ -59,7 +60,7 @@ _MODULES = {name: home for home, names in _HOMES.items() for name in names.split
 
 __all__ = [
     "Error", "Op", "Schedule", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
-    "clip", "compute", "const", "cos", "erf", "exp", "floor", "infer", "log", "max", "maximum",
+    "clip", "compute", "const", "cos", "erf", "exp", "floor", "grad", "infer", "log", "max", "maximum",
     "min", "minimum", "op", "prod", "require", "rint", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh",
     "validate", "where",
 ]  # fmt: skip

@@ -1,0 +1,246 @@
+"""Derive the stages of a gradient from those of an op.
+
+The gradient of a read is a scatter to where it read, and that of a scatter is a read of where it wrote. The results
+are ordinary stages, so the compiler turns them into gathers and schedules them like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.dsl.conditions import TRUE, all_of, conjuncts, within
+from tilewright.dsl.dtypes import INT32, INT64, value_range, working_dtype
+from tilewright.dsl.expr import (
+    Array,
+    Axis,
+    Cast,
+    Read,
+    Reduce,
+    Select,
+    call,
+    cast,
+    const,
+    identity,
+    replace,
+    select,
+    split_condition,
+    substitute,
+)
+from tilewright.dsl.grad_rules import (
+    add_all,
+    condition,
+    evaluated_when,
+    gradients_of_reads,
+    or_zero,
+    then_also,
+    varying,
+)
+from tilewright.dsl.handles import axis_names, in_range
+from tilewright.dsl.index import ONE, ZERO, Cond, Index, Var, fresh_var, product
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.recording import recording
+from tilewright.dsl.tensors import Compute, Scatter, expressions, topological
+
+Axes = tuple[Axis, ...]
+
+
+class _Share(NamedTuple):
+    """Part of the gradient of a tensor: `value`, at the position `variables` (None along an axis of size 1)."""
+
+    variables: tuple[Var | None, ...]
+    value: Expr
+
+
+def _renamed(axes: Axes, *exprs: Expr) -> tuple[Axes, list[Expr]]:
+    """Axes of their own for a new stage or reduction, and `exprs` in terms of them."""
+    fresh = tuple(Axis(fresh_var(axis.var.name), axis.extent) for axis in axes)
+    values = {old.var: new.var.index for old, new in zip(axes, fresh, strict=True)}
+    return fresh, [substitute(expr, values) for expr in exprs]
+
+
+def _point(axes: Axes) -> tuple[Index, ...]:
+    return tuple(axis.var.index for axis in axes)
+
+
+def _added(stage: Array, name: str) -> Array:
+    recording().add_stage(stage)
+    stage.name = name  # set afterwards, so that a result is still called "out"
+    return stage
+
+
+def _compute(axes: Axes, body: Expr, name: str) -> Array:
+    own, (body,) = _renamed(axes, body)
+    return _added(Compute("", tuple(axis.extent for axis in axes), body.dtype, own, body), name)
+
+
+def _stored(value: Expr, scope: Axes, guard: Expr, name: str) -> Read:
+    """A read of a new stage that holds `value` wherever `guard` holds."""
+    body = or_zero(guard, value)
+    axes = tuple(axis for axis in scope if axis.var in body.variables)
+    return Read(_compute(axes, body, name), _point(axes))
+
+
+def _over(like: Reduce, **changes: object) -> Reduce:
+    """A reduction over the same points as `like`."""
+    parts = {"kind": like.kind, "term": like.term, "where": like.where, "init": like.init, "label": ZERO, **changes}
+    kind = parts.pop("kind")
+    axes, operands = _renamed(like.axes, *parts.values())  # type: ignore[arg-type]
+    return Reduce(kind, axes, *operands)  # type: ignore[arg-type]
+
+
+def _position(axes: Axes) -> Expr:
+    """The row-major number of a point."""
+    position, count = ZERO, product(axis.extent for axis in axes).constant
+    for var, extent in axes:
+        position = position * extent + var.index
+    return cast(position, INT32 if count is not None and count < 2**31 else INT64)
+
+
+def _own_axes(array: Array, names: Sequence[str]) -> Axes:
+    return tuple(Axis(fresh_var(name), extent) for name, extent in zip(names, array.shape, strict=True))
+
+
+class _Backward:
+    def __init__(self, sources: Sequence[Array]) -> None:
+        self.varies = set(sources)
+        self.shares: dict[Array, list[_Share]] = {}
+
+    def add_whole(self, array: Array, gradient: Array) -> None:
+        axes = _own_axes(array, axis_names(array))
+        value = cast(Read(gradient, _point(axes)), working_dtype(array.dtype))
+        self.shares.setdefault(array, []).append(_Share(tuple(axis.var for axis in axes), value))
+
+    def total(self, array: Array) -> tuple[Axes, Expr]:
+        """The sum of the shares of `array`."""
+        shares = self.shares.get(array, [])
+        names = axis_names(array)
+        if shares and not isinstance(array, Compute):
+            names = [var.name if var else name for var, name in zip(shares[0].variables, names, strict=True)]
+        axes = _own_axes(array, names)
+        terms = [
+            substitute(value, {var: axis.var.index for var, axis in zip(variables, axes, strict=True) if var})
+            for variables, value in shares
+        ]
+        return axes, add_all(terms or [const(0, working_dtype(array.dtype))])
+
+    def _gradient(self, array: Array) -> Callable[[Sequence[Expr]], Expr]:
+        """How to read the gradient of `array`, all of whose consumers are done."""
+        axes, value = self.total(array)
+        read = value.value if isinstance(value, Cast) else value
+        whole = isinstance(read, Read) and read.indices == _point(axes)
+        source = read.array if whole and isinstance(read, Read) else _compute(axes, value, f"d_{array.name or 'stage'}")
+        return lambda at: cast(Read(source, tuple(at)), value.dtype)
+
+    def stage(self, stage: Array) -> None:
+        if stage not in self.shares:
+            return
+        gradient = self._gradient(stage)
+        if isinstance(stage, Scatter):
+            self._scatter(stage, gradient(stage.at))
+        elif isinstance(stage, Compute):
+            body, guard = stage.body, TRUE
+            if isinstance(body, Select) and isinstance(body.then, Reduce) and not body.otherwise.operands:
+                self._reduction(body.then, gradient(_point(stage.axes)), stage.axes, body.cond)
+            elif isinstance(body, Reduce):
+                self._reduction(body, gradient(_point(stage.axes)), stage.axes, guard)
+            else:  # the op now shares the stored reductions with its gradient
+                stage.body = self._expression(body, gradient(_point(stage.axes)), stage.axes, guard)
+
+    def _expression(self, root: Expr, gradient: Expr, scope: Axes, guard: Expr) -> Expr:
+        """Pass `gradient` on to what `root` reads. Returns `root` with each reduction made a stage."""
+        stored: dict[Expr, Read] = {}
+        for node, paths in evaluated_when(root).items():
+            if isinstance(node, Reduce):
+                stored[node] = _stored(node, scope, then_also(guard, replace(condition(paths), stored)), node.kind)
+                if node in varying(node, self.varies):
+                    self.varies.add(stored[node].array)
+        root = replace(root, stored)
+        for read, when, value in gradients_of_reads(root, gradient, self.varies):
+            self._read(read, value, scope, then_also(guard, when))
+        for read in stored.values():
+            self.stage(read.array)
+        return root
+
+    def _read(self, read: Read, value: Expr, scope: Axes, guard: Expr) -> None:
+        array, extents = read.array, dict(scope)
+        variables = [index.atom if isinstance(index, Index) else None for index in read.indices]
+        direct = [
+            var if isinstance(var, Var) and extents.get(var) is extent and variables.count(var) == 1 else None
+            for var, extent in zip(variables, array.shape, strict=True)
+        ]
+        if all(var or (i, n) == (ZERO, ONE) for var, i, n in zip(direct, read.indices, array.shape, strict=True)):
+            summed, (value, guard) = _renamed(tuple(axis for axis in scope if axis.var not in direct), value, guard)
+            total = (
+                Reduce("sum", summed, value, guard, const(0, value.dtype), ZERO) if summed else or_zero(guard, value)
+            )
+            self.shares.setdefault(array, []).append(_Share(tuple(direct), total))
+            return
+        static, data = split_condition(guard)
+        landed = all_of(within(i, n) for i, n in zip(read.indices, array.shape, strict=True) if isinstance(i, Index))
+        if read.static is not None:  # a scatter drops targets outside without being told
+            guard = call("and", all_of(part for part in conjuncts(static) if part not in conjuncts(landed)), data)
+        over, (value, guard, *at) = _renamed(scope, value, guard, *read.indices)
+        spread = Scatter("", array.shape, value.dtype, over, tuple(at), value, guard, "sum", const(0, value.dtype))
+        self.add_whole(array, _added(spread, f"d_{array.name or 'stage'}_part"))
+
+    def _reduction(self, node: Reduce, gradient: Expr, scope: Axes, guard: Expr) -> None:
+        term, where = node.term, node.where
+        if node.kind in ("max", "min"):
+            if (
+                isinstance(term, Select)
+                and isinstance(term.cond, Cond)
+                and term.otherwise is identity(node.kind, term.dtype)
+            ):
+                term, where = term.then, call("and", where, term.cond)  # padding must not win a tie
+            position = _position(node.axes)
+            first = _over(
+                node, kind=f"arg{node.kind}", term=term, where=where, init=const(-1, position.dtype), label=position
+            )
+            where = call("and", where, call("eq", _stored(first, scope, guard, first.kind), position))
+        elif node.kind == "prod":
+            gradient = call("mul", gradient, cast(self._other_factors(node, scope, guard), gradient.dtype))
+        self._expression(term, gradient, scope + node.axes, then_also(guard, where))
+
+    def _other_factors(self, node: Reduce, scope: Axes, guard: Expr) -> Expr:
+        """The product of all terms but the current one, which may be 0."""
+        is_zero = call("eq", node.term, const(0, node.dtype))
+        factor = select(is_zero, const(1, node.dtype), node.term)
+        nonzero = _stored(_over(node, term=factor), scope, guard, "nonzero_product")
+        zeros = _stored(_over(node, kind="sum", term=cast(is_zero, INT64), init=const(0, INT64)), scope, guard, "zeros")
+        return or_zero(call("eq", zeros, cast(is_zero, INT64)), call("div", nonzero, factor))
+
+    def _scatter(self, stage: Scatter, gradient: Expr) -> None:
+        guard = then_also(stage.where, in_range(list(zip(stage.at, stage.shape, strict=True))))
+        if stage.combine == "sum":
+            stage.value = self._expression(stage.value, gradient, stage.over, guard)
+            return
+        position, value, competes = _position(stage.over), stage.value, guard
+        if stage.combine != "last":
+            if not isinstance(value, Read):  # computed twice, it might round differently and match nothing
+                stage.value = _stored(value, stage.over, guard, "candidates")
+            ordered = (stage.init, stage.value) if stage.combine == "max" else (stage.value, stage.init)
+            ties = call("and", call("eq", stage.value, Read(stage, stage.at)), call("lt", *ordered))
+            competes = then_also(guard, call("or", ties, call("ne", stage.value, stage.value)))
+        over, (label, competes, *at) = _renamed(stage.over, position, competes, *stage.at)
+        nobody = const(value_range(position.dtype)[stage.combine != "last"], position.dtype)
+        winner = Scatter("", stage.shape, position.dtype, over, tuple(at), label, competes,
+                         "max" if stage.combine == "last" else "min", nobody)  # fmt: skip
+        won = call("eq", Read(_added(winner, "winner"), stage.at), position)
+        self._expression(value, gradient, stage.over, then_also(guard, won))
+
+
+def pull_back(outputs: Sequence[Array], gradients: Sequence[Array], sources: Sequence[Array]) -> list[Array]:
+    """Add to the current recording the gradient of each of `sources`, given that of each of `outputs`."""
+    backward = _Backward(sources)
+    stages = [array for array in topological(outputs) if array not in sources]
+    for stage in stages:
+        if any(value in varying(value, backward.varies) for value in expressions(stage)[:1]):
+            backward.varies.add(stage)
+    for output, gradient in zip(outputs, gradients, strict=True):
+        if output in backward.varies:
+            backward.add_whole(output, gradient)
+    for stage in reversed(stages):
+        backward.stage(stage)
+    totals = [(source, *backward.total(source)) for source in sources]
+    return [_compute(axes, cast(value, source.dtype), f"d_{source.name}") for source, axes, value in totals]

@@ -1,0 +1,105 @@
+"""Read the attributes that library ops share, refusing bad ones by name."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.dsl.errors import Error, suggest
+from tilewright.dsl.expr import constant_value
+from tilewright.dsl.scalars import Scalar, as_scalar
+
+Size: TypeAlias = Any  # an int, or a scalar that depends on sizes given at call time
+
+
+def surely(condition: Any) -> bool:
+    """Whether a condition holds whatever the symbolic sizes are, as far as its form shows."""
+    return constant_value(as_scalar(condition).node) is True
+
+
+def settled(value: Scalar) -> Size:
+    """An int in place of a scalar that is one."""
+    known = constant_value(value.node)
+    return value if known is None else known
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or isinstance(value, np.ndarray) and value.ndim > 0
+
+
+def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
+    """The choice that `value` spells, in either case."""
+    known = {choice.lower(): choice for choice in choices}
+    if not isinstance(value, str) or value.strip().lower() not in known:
+        raise Error(f"unknown {name}={value!r}. {suggest(value, known.values())}")
+    return known[value.strip().lower()]
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is not None and not (isinstance(value, int | np.integer | np.bool_) and value in (0, 1)):
+        raise Error(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def whole(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise Error(f"{name} takes whole numbers, not {value!r}")
+    if least is not None and int(value) < least:
+        raise Error(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value):
+        raise Error(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def size(name: str, value: Any, least: int = 1) -> Size:
+    """A whole number, the name of a size given at call time, or arithmetic on such sizes."""
+    given = tw.size(value) if isinstance(value, str | Scalar) else whole(name, value)
+    tw.require(given >= least, f"{name} must be at least {least}, not {value}")
+    return given
+
+
+def both(name: str, value: Any) -> tuple[Any, Any]:
+    """The values for height and width, from one for both or one for each."""
+    values = tuple(value) if is_sequence(value) else (value,)
+    if len(values) not in (1, 2):
+        raise Error(f"{name} is one number or (height, width), not {value!r}")
+    return values[0], values[-1]
+
+
+def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
+    height, width = both(name, value)
+    return whole(name, height, least), whole(name, width, least)
+
+
+def margins(padding: Any, named: tuple[str, ...] = ("same", "valid")) -> tuple[Any, Any]:
+    """For height and for width: (before, after), or one of the `named` modes."""
+    if isinstance(padding, str) and named:
+        return (one_of("padding", padding, named),) * 2
+    values = [whole("padding", side, 0) for side in (padding if is_sequence(padding) else (padding,))]
+    if len(values) not in (1, 2, 4):
+        raise Error(f"padding is one number, (height, width) or (top, left, bottom, right), not {padding!r}")
+    top, left, bottom, right = values * (4 // len(values))
+    return (top, bottom), (left, right)
+
+
+def axis_number(name: str, value: Any, rank: int) -> int:
+    if not -rank <= whole(name, value) < rank:
+        raise Error(f"{name}={value} is not one of the {rank} axes")
+    return int(value) % rank
+
+
+def simple_fraction(value: float) -> Fraction:
+    """The fraction that a positive float stands for: 1/3 for 0.3333333, also when it has been through float32."""
+    exact = Fraction(value)
+    close = (exact.limit_denominator(2**bits) for bits in range(64))
+    return next((fraction for fraction in close if abs(fraction - exact) <= exact / 2**23), exact)

@@ -1,0 +1,213 @@
+"""Convolution and transposed convolution."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.dsl.dtypes import FLOAT32, INT32, is_float, is_integer, working_dtype
+from tilewright.dsl.errors import Error
+from tilewright.dsl.handles import Tensor
+from tilewright.ops._activations import activation_named
+from tilewright.ops._attributes import Size, margins, pair, settled, whole
+from tilewright.ops._layouts import LANES, Layout, need_tensor, with_axes
+from tilewright.ops._numbers import output_scale, per_channel, saturate, zero_of
+from tilewright.ops._windows import Slide, Window, sliding
+
+
+class _Filter:
+    """The weights, read as (o, i, ky, kx) within a group. `whole_axis`, "O" or "I", runs over all groups."""
+
+    def __init__(self, w: Any, weight_layout: Any, groups: Any, whole_axis: str) -> None:
+        self.w, self.order, self.whole_axis = need_tensor("w", w), str(weight_layout).strip().upper(), whole_axis
+        if sorted(self.order) != sorted("OIHW"):
+            raise Error(f"weight_layout must be the letters O, I, H and W in some order, not {weight_layout!r}")
+        if w.ndim != 4:
+            raise Error(f"w has shape {w.shape}, but weight_layout={self.order!r} has 4 axes")
+        self.groups = whole("groups", groups, 1)
+        sizes = dict(zip(self.order, w.shape, strict=True))
+        total = sizes[whole_axis]
+        tw.require(total % self.groups == 0, f"groups={groups} does not divide the {total} channels of w")
+        tw.require((sizes["H"] >= 1) & (sizes["W"] >= 1), f"the kernel of w, shape {w.shape}, is empty")
+        sizes[whole_axis] = total // self.groups
+        self.outputs, self.inputs, self.taps = sizes["O"], sizes["I"], (sizes["H"], sizes["W"])
+        if w.axis not in (None, self.order.index("O")):
+            raise Error(f"w may have a scale per output channel, axis {self.order.index('O')}, not axis {w.axis}")
+
+    def __getitem__(self, position: tuple[Any, ...]) -> Any:
+        at = dict(zip("OIHW", position, strict=True))
+        return self.w[tuple(at[axis] for axis in self.order)]
+
+    def for_each_output(self, values: Any) -> Any:
+        """Scales or zero points along the O axis, for the outputs of all groups."""
+        return np.tile(values, self.groups) if np.ndim(values) and self.whole_axis == "I" else values
+
+    def check_channels(self, layout: Layout, channels: Size) -> None:
+        taken = self.inputs * self.groups
+        tw.require(
+            channels == ((taken + LANES - 1) // LANES * LANES if layout.blocked else taken),
+            f"x has {channels} channels in layout={layout.name!r}, but w of shape {self.w.shape} takes {taken} "
+            f"with weight_layout={self.order!r} and groups={self.groups}",
+        )
+
+
+class _Arithmetic:
+    """The products that a convolution adds up, and the way from their sum to an element of the result."""
+
+    def __init__(
+        self, x: Tensor, weights: _Filter, bias: Any, activation: Any, alpha: Any, out_scale: Any, out_zero_point: Any
+    ) -> None:
+        self.x, self.weights, self.bias = x, weights, bias
+        self.dtype = working_dtype(x.dtype)
+        self._activate = activation_named(activation, alpha)
+        self._scales_freely = activation is None or activation.strip().lower() in ("relu", "leaky_relu")
+        for name, other in {"w": weights.w, **({} if bias is None else {"bias": need_tensor("bias", bias)})}.items():
+            alike = working_dtype(other.dtype) == self.dtype or name == "bias" and is_integer(self.dtype)
+            if not alike or is_float(other.dtype) != is_float(x.dtype):
+                wanted = self.dtype if name == "bias" and is_integer(self.dtype) else x.dtype
+                raise Error(f"x is {x.dtype}, but {name} is {other.dtype}: convert {name} to {wanted}")
+        if bias is not None:
+            count = weights.outputs * weights.groups
+            fits = bias.ndim == 1 and bias.shape[0] == count
+            tw.require(fits, f"bias has shape {bias.shape}, but there are {count} output channels")
+        if (x.scale is None) != (weights.w.scale is None):
+            raise Error("x and w must both be quantised, or neither: give each a scale")
+        if x.scale is not None and out_scale is None:
+            raise Error("x is quantised, so out_scale is needed")
+        self.scale, self.zero = output_scale(x, out_scale, 0 if x.scale and out_zero_point is None else out_zero_point)
+        if is_integer(self.dtype) and x.scale is None and activation not in (None, "relu"):
+            raise Error(f"activation={activation!r} needs floats or quantised data, not plain {x.dtype}")
+
+    def product(self, pixel: Any, weight: Any, channel: Any) -> Any:
+        pixel, weight = pixel.astype(self.dtype), weight.astype(self.dtype)
+        zeros = self.weights.for_each_output(self.weights.w.zero_point or 0)
+        pixel = pixel - self.x.zero_point if self.x.zero_point else pixel
+        return pixel * (weight - per_channel(zeros, channel, INT32) if np.any(zeros) else weight)
+
+    def finish(self, total: Any, channel: Any) -> Any:
+        if self.bias is not None:
+            total = total + self.bias[channel].astype(self.dtype)
+        if self.scale is None:
+            return self._activate(total).astype(self.x.dtype if is_float(self.dtype) else self.dtype)
+        unit = np.asarray(self.weights.for_each_output(self.weights.w.scale)) * self.x.scale
+        if self._scales_freely:
+            steps = self._activate(total.astype(FLOAT32) * per_channel(unit / self.scale, channel, FLOAT32))
+        else:
+            steps = self._activate(total.astype(FLOAT32) * per_channel(unit, channel, FLOAT32)) / self.scale
+        return saturate(tw.rint(steps) + self.zero, self.x.dtype)
+
+
+@tw.op
+def conv2d(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    alpha: float | None = None,
+    layout: str = "NCHW",
+    weight_layout: str = "OIHW",
+    out_scale: float | None = None,
+    out_zero_point: int | None = None,
+) -> Tensor:
+    """Cross-correlate images with a filter, add a bias, and apply an activation."""
+    image, weights = Layout.named(layout), _Filter(w, weight_layout, groups, "O")
+    batch, channels, *plane = image.sizes("x", x)
+    weights.check_channels(image, channels)
+    window = sliding(tuple(plane), weights.taps, stride, padding, dilation)
+    arithmetic = _Arithmetic(x, weights, bias, activation, alpha, out_scale, out_zero_point)
+
+    def element(n: Any, c: Any, y: Any, x_: Any) -> Any:
+        first = c // weights.outputs * weights.inputs if groups > 1 else 0
+
+        def term(i: Any, ky: Any, kx: Any) -> Any:
+            pixel = x.get(image.at(n, first + i, *window.at(y, x_, ky, kx)), zero_of(x))
+            return arithmetic.product(pixel, weights[c, i, ky, kx], c)
+
+        return arithmetic.finish(tw.sum(term, over=(weights.inputs, *weights.taps)), c)
+
+    result = image.compute((batch, weights.outputs * groups, *window.counts), element)
+    return result.quantised(arithmetic.scale, arithmetic.zero)
+
+
+def _spread(what: str, slide: Slide, padding: Any, extra: int, wanted: Size) -> Slide:
+    """`slide` with the size of the output, and the cells cropped before it."""
+    count, stride = slide.count, slide.stride
+    tw.require(count >= 1, f"the {what} of x must be at least 1")
+    tw.require(extra < max(stride, slide.dilation), f"output_padding={extra} must be less than the stride or dilation")
+    full = (count - 1) * stride + slide.span + extra
+    if padding == "same":
+        size = count * stride if wanted is None else wanted
+        least, most = (count - 1) * stride + 1, count * stride
+        before = settled(tw.maximum(full - size, 0)) // 2
+    else:
+        before, after = (0, 0) if padding == "valid" else padding
+        least = full - before - after
+        size, most = least if wanted is None else wanted, least if extra else least + stride - 1
+        tw.require(size >= 1, f"padding of {before} and {after} leaves nothing of the {what}, {full}")
+    if wanted is not None:
+        tw.require(
+            (size >= least) & (size <= most),
+            f"output_size asks for {what} {size}, but this stride and padding give {least} to {most}",
+        )
+    return replace(slide, size=size, before=before)
+
+
+@tw.op
+def deconv2d(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    output_size: Any = None,
+    dilation: Any = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    alpha: float | None = None,
+    layout: str = "NCHW",
+    weight_layout: str = "IOHW",
+    out_scale: float | None = None,
+    out_zero_point: int | None = None,
+) -> Tensor:
+    """Transposed convolution: each pixel adds a copy of the filter to the output, whose border `padding` crops."""
+    image, weights = Layout.named(layout), _Filter(w, weight_layout, groups, "I")
+    batch, channels, *plane = image.sizes("x", x)
+    weights.check_channels(image, channels)
+    strides, dilations = pair("stride", stride), pair("dilation", dilation)
+    slides = [Slide(0, weights.taps[d], strides[d], dilations[d], 0, 0, plane[d]) for d in (0, 1)]
+    wanted = (None, None) if output_size is None else image.plane("output_size", output_size)
+    extra = pair("output_padding", output_padding, 0)
+    window = Window(*map(_spread, ("height", "width"), slides, margins(padding), extra, wanted))
+    arithmetic = _Arithmetic(x, weights, bias, activation, alpha, out_scale, out_zero_point)
+    sizes = batch, weights.outputs * groups, *window.plane
+
+    def target(g: Any, n: Any, i: Any, y: Any, x_: Any, c: Any, ky: Any, kx: Any) -> Any:
+        return image.at(n, g * weights.outputs + c, *window.at(y, x_, ky, kx))
+
+    def term(g: Any, n: Any, i: Any, y: Any, x_: Any, c: Any, ky: Any, kx: Any) -> Any:
+        source = g * weights.inputs + i
+        return arithmetic.product(x[image.at(n, source, y, x_)], weights[c, source, ky, kx], g * weights.outputs + c)
+
+    over = {"g": groups, "n": batch, "i": weights.inputs, "y": plane[0], "x": plane[1], "c": weights.outputs}
+    over.update(ky=weights.taps[0], kx=weights.taps[1])
+    fixed = (0,) if groups == 1 else ()  # a single group needs no axis
+    names = list(over)[len(fixed) :]
+    total = tw.scatter(
+        image.shape(*sizes),
+        over=[over[name] for name in names],
+        at=with_axes(names, lambda *point: target(*fixed, *point)),
+        value=lambda *point: term(*fixed, *point),
+        name="sum",
+    )
+    result = image.compute(sizes, lambda n, c, y, x_: arithmetic.finish(total[image.at(n, c, y, x_)], c))
+    return result.quantised(arithmetic.scale, arithmetic.zero)
