@@ -72,7 +72,7 @@ class Schedule:
         return self._add("compute_at", place, **options)
 
     def pack(self, tensor: str, **options: Any) -> Schedule:
-        """Read `tensor` through a copy. Options: `at`, `layout`."""
+        """Read `tensor` through a copy. Options: `at`, `layout`, `image`."""
         return self._add("pack", tensor, **options)
 
     def accumulate(self, loop: str, **options: Any) -> Schedule:
@@ -90,6 +90,18 @@ class Schedule:
     def prefetch(self, tensor: str, at: str, **options: Any) -> Schedule:
         """Ask for what a later iteration of `at` reads from `tensor`. Option: `distance`."""
         return self._add("prefetch", tensor, at=at, **options)
+
+    def share(self, tensor: str, at: str, **options: Any) -> Schedule:
+        """Stage `tensor` in a work-group's local memory. Options: `layout`, `pad`, `double`."""
+        return self._add("share", tensor, at=at, **options)
+
+    def reduce_across(self, loop: str, **options: Any) -> Schedule:
+        """Spread the reduction loop `loop` over work-items, and combine their totals."""
+        return self._add("reduce_across", loop, **options)
+
+    def tensor_cores(self, at: str, **options: Any) -> Schedule:
+        """Multiply the operands shared at `at` on NVIDIA's tensor cores."""
+        return self._add("tensor_cores", at, **options)
 
     def save(self, path: str | os.PathLike[str], op: Any = None) -> None:
         """Write the schedule as the entry for `op` (an op or its name), keeping the rest of the file."""

@@ -82,6 +82,7 @@ class Pack(Directive):
     tensor: str
     at: str = ""
     layout: tuple[str, ...] = ()
+    image: bool = False  # OpenCL: keep the copy, which must be of a constant, in an image2d_t
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,35 @@ class Prefetch(Directive):
     distance: int = 1
 
 
+@dataclass(frozen=True)
+class Share(Directive):
+    """In each iteration of `at`, the work-group copies what it will read of `tensor` into local memory.
+
+    The copy has an axis per loop, those of `layout` innermost, and `pad` spare elements after each step of the first
+    of them. With `double`, the next copy is loaded while this one is used.
+    """
+
+    tensor: str
+    at: str
+    layout: tuple[str, ...] = ()
+    pad: int = 0
+    double: bool = False
+
+
+@dataclass(frozen=True)
+class ReduceAcross(Directive):
+    """Each iteration of the reduction loop `loop` goes to a work-item, and the work-group combines their totals."""
+
+    loop: str
+
+
+@dataclass(frozen=True)
+class TensorCores(Directive):
+    """Multiply the two operands that are shared at `at` on NVIDIA's tensor cores. Other devices ignore this."""
+
+    at: str
+
+
 DIRECTIVES: Mapping[str, type[Directive]] = {
     "split": Split,
     "fuse": Fuse,
@@ -128,6 +158,9 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "split_reduction": SplitReduction,
     "partition": Partition,
     "prefetch": Prefetch,
+    "share": Share,
+    "reduce_across": ReduceAcross,
+    "tensor_cores": TensorCores,
 }
 
 StageDirectives: TypeAlias = Mapping[str, tuple[Directive, ...]]
