@@ -139,13 +139,13 @@ class _Backward:
         if isinstance(stage, Scatter):
             self._scatter(stage, gradient(stage.at))
         elif isinstance(stage, Compute):
-            body, guard = stage.body, TRUE
+            body, here = stage.body, gradient(_point(stage.axes))
             if isinstance(body, Select) and isinstance(body.then, Reduce) and not body.otherwise.operands:
-                self._reduction(body.then, gradient(_point(stage.axes)), stage.axes, body.cond)
+                self._reduction(body.then, here, stage.axes, body.cond)
             elif isinstance(body, Reduce):
-                self._reduction(body, gradient(_point(stage.axes)), stage.axes, guard)
+                self._reduction(body, here, stage.axes, TRUE)
             else:  # the op now shares the stored reductions with its gradient
-                stage.body = self._expression(body, gradient(_point(stage.axes)), stage.axes, guard)
+                stage.body = self._expression(body, here, stage.axes, TRUE)
 
     def _expression(self, root: Expr, gradient: Expr, scope: Axes, guard: Expr) -> Expr:
         """Pass `gradient` on to what `root` reads. Returns `root` with each reduction made a stage."""

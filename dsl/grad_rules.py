@@ -81,8 +81,9 @@ def then_also(first: Expr, second: Expr) -> Expr:
 
 def condition(paths: Iterable[Path]) -> Expr:
     """Whether any of `paths` is taken."""
+    always: Expr = TRUE
     each = [
-        functools.reduce(then_also, [cond if taken else call("not", cond) for cond, taken in path], TRUE)
+        functools.reduce(then_also, [cond if taken else call("not", cond) for cond, taken in path], always)
         for path in paths
     ]
     return functools.reduce(lambda a, b: call("or", a, b), each)

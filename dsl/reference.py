@@ -153,25 +153,25 @@ def _scatter(stage: Scatter, shape: tuple[int, ...], root: Block) -> Value:
         misplaced = pick(where.data, either_fault(*[position.fault for position in at]), None)
         _raise_for(either_fault(where.fault, misplaced, pick(landed, value.fault, None)), run)
         landed = np.broadcast_to(landed, block.lengths)
-        offsets = flat_offsets([position.data for position in at], shape)
-        offsets, terms, sizes, errors = (
-            None if part is None else np.broadcast_to(part, block.lengths)[landed]
-            for part in (offsets, value.data, sizes, value.error)
-        )
-        _combine(stage.combine, data, offsets, terms)
+        offsets = _only(landed, flat_offsets([position.data for position in at], shape))
+        _combine(stage.combine, data, offsets, _only(landed, value.data))
         if magnitude is not None:
-            np.add.at(magnitude, offsets, sizes)
+            np.add.at(magnitude, offsets, _only(landed, sizes))
         doubt = either_fault(where.error, *[position.error for position in at])
-        if errors is not None or doubt is not None:
+        if value.error is not None or doubt is not None:
             error = np.zeros(size) if error is None else error
-            if errors is not None:
-                (np.add if adds else np.maximum).at(error, offsets, errors)
+            if value.error is not None:
+                (np.add if adds else np.maximum).at(error, offsets, _only(landed, value.error))
             error = unbounded_where(None if doubt is None else np.max(doubt), error)
     result = Value(data, error)
     if adds_floats:
         count = math.prod(root.extent(axis.extent) for axis in stage.over) // max(size, 1) + depth
         result = round_total(Total(result, magnitude), stage.dtype, count, run.tf32)
     return Value(result.data.reshape(shape), None if result.error is None else result.error.reshape(shape))
+
+
+def _only(chosen: NDArray, part: Data) -> Data:
+    return np.broadcast_to(part, chosen.shape)[chosen]
 
 
 def _combine(how: str, data: NDArray, offsets: Data, terms: Data) -> None:

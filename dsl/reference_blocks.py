@@ -317,7 +317,8 @@ class Block:
         data = wide(data) if floats else data
         upper, count = np.abs(wide(data)), 0
         for inner in self._whole(node):
-            term = inner._counted(*inner.evaluate(node.where, node.term), 1)
+            where, term = inner.evaluate(node.where, node.term)
+            term = inner._counted(where, term, 1)
             data = np.multiply(data, inner._fold(np.multiply, wide(term.data) if floats else term.data))
             fault, count = either_fault(fault, inner._fold(np.maximum, term.fault)), count + math.prod(inner.lengths)
             if floats and self.run.bounded:

@@ -4,6 +4,7 @@ import os
 import pytest
 
 import tilewright as tw
+from tests.running import run, run_cpu_first  # noqa: F401
 from tests.support import need
 
 

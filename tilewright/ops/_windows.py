@@ -93,5 +93,4 @@ def sliding(
     plane: tuple[Size, ...], taps: tuple[Size, Size], stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
 ) -> Window:
     settings = ("height", "width"), plane, taps, pair("stride", stride), pair("dilation", dilation), margins(padding)
-    rows, columns = (_slide(*along, ceil_mode) for along in zip(*settings, strict=True))
-    return Window(rows, columns)
+    return Window(*map(_slide, *settings, (ceil_mode, ceil_mode)))
