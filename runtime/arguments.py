@@ -19,9 +19,13 @@ from tilewright.runtime.sizes import GivenSizes, Solution, output_label, solve_s
 _REMEMBERED_SHAPES = 256
 
 
+def _is_instance(value: Any, module: str, kind: str) -> bool:
+    """Without importing `module`: if nobody has, nothing is an instance."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
 def is_device_array(value: Any) -> bool:
-    """Whether it is a pyopencl array, without importing pyopencl."""
-    return isinstance(value, getattr(sys.modules.get("pyopencl.array"), "Array", ()))
+    return _is_instance(value, "pyopencl.array", "Array")
 
 
 def as_host_array(value: Any, name: str, *, written: bool = False) -> HostArray:
@@ -35,7 +39,7 @@ def as_host_array(value: Any, name: str, *, written: bool = False) -> HostArray:
     try:
         if isinstance(value, np.ndarray) or isinstance(value, np.generic) and not written:
             return np.asarray(value)
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())) and value.is_cpu:
+        if _is_instance(value, "torch", "Tensor") and value.is_cpu:
             # Quicker than DLPack, which moreover drops a pending negation.
             return np.asarray(value.numpy(force=not written))
         if hasattr(value, "__dlpack__"):

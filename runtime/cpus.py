@@ -25,21 +25,37 @@ _X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 _ARMV8 = _features("fp-armv8 neon")
 _ARMV8_2 = _ARMV8 | _features("dotprod fullfp16 lse rcpc rdm")
 
+# Where CPUID reports each feature: by leaf, subleaf and register (0 is eax, 3 is edx), its bit.
+CPUID_BITS = {
+    (1, 0, 2): {
+        "sse3": 0, "pclmul": 1, "ssse3": 9, "fma": 12, "cx16": 13, "sse4.1": 19, "sse4.2": 20, "movbe": 22,
+        "popcnt": 23, "avx": 28, "f16c": 29,
+    },
+    (7, 0, 1): {
+        "bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "adx": 19, "avx512ifma": 21, "avx512cd": 28,
+        "avx512bw": 30, "avx512vl": 31,
+    },
+    (7, 0, 2): {
+        "avx512vbmi": 1, "avx512vbmi2": 6, "gfni": 8, "vpclmulqdq": 10, "avx512vnni": 11, "avx512bitalg": 12,
+        "avx512vpopcntdq": 14,
+    },
+    (7, 0, 3): {"avx512fp16": 23},
+    (7, 1, 0): {"avxvnni": 4, "avx512bf16": 5, "avxifma": 23},
+    (7, 1, 3): {"avxvnniint8": 4, "avxneconvert": 5, "avxvnniint16": 10},
+    (0x80000001, 0, 2): {"sahf": 0, "lzcnt": 5, "prfchw": 8},
+}  # fmt: skip
+_X86_USABLE = frozenset(name for bits in CPUID_BITS.values() for name in bits)
+
 # Every optional feature that LLVM may use without being asked through an intrinsic. Those that a target does not list
 # are switched off, so that its list is all that has to be checked before its code runs.
 _OPTIONAL = {
-    "x86_64": _V4
-    | _features(
-        "adx avx10.1 avx10.2 avx512bf16 avx512bitalg avx512fp16 avx512ifma avx512vbmi avx512vbmi2 avx512vnni "
-        "avx512vpopcntdq avxifma avxneconvert avxvnni avxvnniint16 avxvnniint8 ccmp cf egpr fma4 gfni ndd nf pclmul "
-        "ppx prfchw push2pop2 sse4a tbm vpclmulqdq xop zu"
-    ),
+    "x86_64": _X86_USABLE | _features("avx10.1 avx10.2 ccmp cf egpr fma4 ndd nf ppx push2pop2 sse4a tbm xop zu"),
     "aarch64": _ARMV8_2
     | _features("aes bf16 complxnum cssc fp16fml fptoint i8mm lse2 mops pauth rcpc-immo sha3 sme sve sve2"),
 }
 
 # Bits of Linux's AT_HWCAP on aarch64.
-_HWCAP_BITS = {"fp-armv8": 0, "neon": 1, "lse": 8, "fullfp16": 10, "rdm": 12, "rcpc": 15, "dotprod": 20}
+HWCAP_BITS = {"fp-armv8": 0, "neon": 1, "lse": 8, "fullfp16": 10, "rdm": 12, "rcpc": 15, "dotprod": 20}
 
 # Features, then typical sizes in KiB of the first-level data cache and of one core's share of the second level.
 _ARM_CORES = {
@@ -122,7 +138,7 @@ def _arm_host_features() -> frozenset[str]:
     getauxval = ctypes.CDLL(None).getauxval
     getauxval.restype = ctypes.c_ulong
     capabilities = getauxval(ctypes.c_ulong(16))
-    return frozenset(name for name, bit in _HWCAP_BITS.items() if capabilities >> bit & 1)
+    return frozenset(name for name, bit in HWCAP_BITS.items() if capabilities >> bit & 1)
 
 
 @functools.cache
@@ -137,7 +153,7 @@ def host_cpu() -> CpuTarget:
         return _arm("cpu", triple, cpu, _arm_host_features(), l1, l2)
     present = frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
     # Virtual machines can report the model number of a 32-bit core, which LLVM refuses by aborting.
-    return _x86("cpu", triple, cpu if "sse4.2" in present else "x86-64", present & _OPTIONAL["x86_64"], l1, l2)
+    return _x86("cpu", triple, cpu if "sse4.2" in present else "x86-64", present & _X86_USABLE, l1, l2)
 
 
 def why_not_runnable(target: CpuTarget) -> str | None:

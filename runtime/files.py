@@ -1,10 +1,11 @@
-"""Writing files so that a reader sees the old contents or the new, never a part."""
+"""Naming files, filling in those that ship with the package, and writing files whole."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import stat
+import string
 from pathlib import Path
 
 from tilewright.dsl.errors import Error
@@ -18,6 +19,10 @@ def as_path(path: str | os.PathLike[str]) -> Path:
     if "\0" in text:
         raise Error(f"{text!r} is not a file name")
     return Path(os.path.expanduser(text))
+
+
+def fill_template(path: Path, /, **values: object) -> str:
+    return string.Template(path.read_text("utf-8")).substitute(values)
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes | str, *, durable: bool = True) -> None:

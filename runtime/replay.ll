@@ -15,8 +15,6 @@
   ptr, i64, i64, i32, i32,  ; 0 type, 1 dtype, 2 address bits that must be 0, 3 flags that must be set, 4 ndim
   i64, i64                  ; 5, 6 the span of bytes, from the data; then come the shape and the strides
 }
-%span = type { i64, i64 }  ; the first address of an array, and the one after its last
-%frame = type { ptr, ptr, ptr, ptr, ptr, ptr }
 
 @_Py_NoneStruct = external global i8
 @PyTuple_Type = external global i8
@@ -31,8 +29,6 @@ declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
-declare i64 @llvm.umin.i64(i64, i64)
-declare i64 @llvm.umax.i64(i64, i64)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 @one_int = private constant [2 x i8] c"i\00"
 
@@ -144,43 +140,9 @@ differs:
   ret ptr null
 }
 
-; Whether the span of any output meets that of an array before it.
-define internal i1 @overlap(ptr %spans, i64 %inputs, i64 %arrays) #0 {
-entry:
-  br label %outputs
-outputs:
-  %output = phi i64 [%inputs, %entry], [%output.next, %others]
-  %output.next = add i64 %output, 1
-  %output.at = getelementptr %span, ptr %spans, i64 %output
-  %more.outputs = icmp slt i64 %output, %arrays
-  br i1 %more.outputs, label %others, label %apart
-others:
-  %other = phi i64 [0, %outputs], [%other.next, %compare]
-  %more.others = icmp slt i64 %other, %output
-  br i1 %more.others, label %compare, label %outputs
-compare:
-  %other.at = getelementptr %span, ptr %spans, i64 %other
-  %a = load %span, ptr %output.at
-  %b = load %span, ptr %other.at
-  %a.low = extractvalue %span %a, 0
-  %a.high = extractvalue %span %a, 1
-  %b.low = extractvalue %span %b, 0
-  %b.high = extractvalue %span %b, 1
-  %low = call i64 @llvm.umax.i64(i64 %a.low, i64 %b.low)
-  %high = call i64 @llvm.umin.i64(i64 %a.high, i64 %b.high)
-  %meet = icmp ult i64 %low, %high
-  %other.next = add i64 %other, 1
-  br i1 %meet, label %together, label %others
-together:
-  ret i1 true
-apart:
-  ret i1 false
-}
-
 ; Runs the kernel without the GIL. Returns its status, or -1 if there is no memory for scratch.
 define internal i32 @run(ptr %table, ptr %buffers) #0 {
 entry:
-  %frame = alloca %frame
   %header = load %header, ptr %table
   %bytes = extractvalue %header %header, 4
   %needed = icmp ne i64 %bytes, 0
@@ -195,15 +157,8 @@ call:
   %threads = extractvalue %header %header, 5
   %sizes = extractvalue %header %header, 6
   %strides = extractvalue %header %header, 7
-  %frame.0 = insertvalue %frame poison, ptr %buffers, 0
-  %frame.1 = insertvalue %frame %frame.0, ptr %sizes, 1
-  %frame.2 = insertvalue %frame %frame.1, ptr %strides, 2
-  %frame.3 = insertvalue %frame %frame.2, ptr %scratch, 3
-  %frame.4 = insertvalue %frame %frame.3, ptr @tilewright1_parallel_for, 4
-  %frame.5 = insertvalue %frame %frame.4, ptr %threads, 5
-  store %frame %frame.5, ptr %frame
   %thread = call ptr @PyEval_SaveThread()
-  %status = call i32 %kernel(ptr %frame)
+  %status = call i32 @enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr @tilewright1_parallel_for, ptr %threads)
   call void @PyEval_RestoreThread(ptr %thread)
   br i1 %needed, label %give.back, label %return
 give.back:

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import math
 import os
-import string
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,7 @@ import llvmlite
 from tilewright.dsl.errors import Error
 from tilewright.runtime import cache
 from tilewright.runtime.cpus import architecture, host_cpu
+from tilewright.runtime.files import fill_template
 from tilewright.runtime.llvm import compile_ir, load_object
 from tilewright.runtime.targets import CpuTarget
 
@@ -28,18 +28,18 @@ _loading = threading.Lock()
 
 
 def _read_ir(name: str, **values: object) -> str:
-    return string.Template(Path(__file__).with_name(name).read_text("utf-8")).substitute(values)
+    return fill_template(Path(__file__).with_name(name), **values)
 
 
 def shared_ir(target: CpuTarget) -> str:
-    """The pool and scratch memory. Attribute group #0 keeps a function to what every CPU of the architecture has."""
+    """What exported kernels need too. Attribute group #0 keeps a function to what every CPU of its kind has."""
     if architecture(target.triple) == "x86_64":
         pause, cpu, features = "call void @llvm.x86.sse2.pause()", "x86-64", "+sse2"
     else:
         pause, cpu, features = "call void @llvm.aarch64.hint(i32 1)", "generic", "+neon"
     pool = _read_ir("pool.ll", pause=pause, monotonic_clock=6 if "apple" in target.triple else 1)
     baseline = f'attributes #0 = {{ nounwind "target-cpu"="{cpu}" "target-features"="{features}" }}\n'
-    return pool + _read_ir("scratch.ll") + baseline
+    return pool + _read_ir("scratch.ll") + _read_ir("frame.ll") + baseline
 
 
 def _usable_cpus() -> int:

@@ -53,6 +53,11 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(max(1, extent) for extent in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def memory_of(array: Array) -> Any:
+    """A buffer, a block of a pool, a pointer to shared virtual memory, or None if the array is empty."""
+    return array.base_data
+
+
 def check_allocation(device: cl.Device, size: int) -> None:
     limit = describe_device(device).max_allocation_bytes
     if size > limit:
@@ -103,13 +108,13 @@ class Allocator:
         source = host if is_dense(host) else aligned_copy(host)
         array = self.empty(source.shape, source.dtype)
         if source.size:
-            array.events.append(cl.enqueue_copy(self.queue, array.base_data, source, is_blocking=True))
+            array.events.append(cl.enqueue_copy(self.queue, memory_of(array), source, is_blocking=True))
         return array
 
     def download(self, array: Array, host: HostArray, after: Sequence[cl.Event]) -> None:
         if array.size:
             sink = host if is_dense(host) else np.empty(array.shape, array.dtype)
-            cl.enqueue_copy(self.queue, sink, array.base_data, wait_for=after, is_blocking=True)
+            cl.enqueue_copy(self.queue, sink, memory_of(array), wait_for=after, is_blocking=True)
             if sink is not host:
                 np.copyto(host, sink)
 
@@ -124,11 +129,11 @@ def is_whole(array: Array) -> bool:
 
 def placement(array: Array) -> tuple[int, int]:
     """What identifies the allocation that `array` is in, and where in that its buffer starts."""
-    data: Any = array.base_data
+    data = memory_of(array)
     if not isinstance(data, cl.MemoryObjectHolder):
         return 0, data.svm_ptr if array.size else 0
-    parent = data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
-    return (data.int_ptr, 0) if parent is None else (parent.int_ptr, data.get_info(cl.mem_info.OFFSET))
+    parent: Any = data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+    return (data.int_ptr, 0) if parent is None else (parent.int_ptr, data.offset)
 
 
 def footprint(array: Array) -> HostArray:
@@ -141,7 +146,7 @@ def footprint(array: Array) -> HostArray:
 def check_extent(array: Array, name: str) -> None:
     """pyopencl lets an array reach beyond its buffer."""
     low, high = (0, array.nbytes) if is_whole(array) else byte_span(footprint(array))
-    data: Any = array.base_data
+    data = memory_of(array)
     if array.size and (array.offset + low < 0 or array.offset + high > data.size):
         raise Error(f"{name} reaches outside its buffer of {data.size:,} bytes")
 
@@ -160,7 +165,9 @@ def copy_view(queue: cl.CommandQueue, view: Array, dense: Array, after: list[cl.
     group = min(_COPY_GROUP_SIZE, describe_device(queue.device).max_group_size)
     with _copy_lock:
         kernel = _copy_kernel(queue.context, queue.device, unit)
-        for position, value in enumerate([view.base_data, dense.base_data, *(v.tobytes() for v in (*axes, *scalars))]):
+        for position, value in enumerate(
+            [memory_of(view), memory_of(dense), *(v.tobytes() for v in (*axes, *scalars))]
+        ):
             kernel.set_arg(position, value)
         return cl.enqueue_nd_range_kernel(queue, kernel, (view.size + -view.size % group,), (group,), None, after)
 

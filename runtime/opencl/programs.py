@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from typing import Any
 
 import pyopencl as cl
 
@@ -19,7 +20,8 @@ def _options(device: cl.Device) -> list[str]:
 
 def _build(program: cl.Program, device: cl.Device) -> cl.Program:
     # pyopencl's own cache is off: it has no checksums, and a truncated binary crashes some drivers.
-    return program.build(_options(device), [device], cache_dir=False)  # type: ignore[arg-type]
+    program.build(_options(device), [device], cache_dir=False)  # type: ignore[arg-type]
+    return program
 
 
 @functools.lru_cache(64)
@@ -40,5 +42,6 @@ def build_program(context: cl.Context, device: cl.Device, source: str) -> cl.Pro
         ) from None
     if cached:
         with contextlib.suppress(cl.Error):
-            cache.store_bytes(key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+            binaries: Any = program.get_info(cl.program_info.BINARIES)
+            cache.store_bytes(key, bytes(binaries[0]))
     return program
