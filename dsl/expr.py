@@ -279,6 +279,33 @@ def reads(*roots: Expr) -> list[Read]:
     return [node for node in walk(*roots) if isinstance(node, Read)]
 
 
+def can_fail(*roots: Expr) -> bool:
+    return any(isinstance(node, Fail) for node in walk(*roots))
+
+
+def reached(root: Expr, ignoring: Expr | None = None) -> dict[Expr, Expr]:
+    """For each node outside reductions, the condition under which evaluating `root` evaluates it.
+
+    A condition that itself needs `ignoring` counts as true: evaluating it has reached that node already.
+    """
+    paths: dict[Expr, Expr] = {root: TRUE}
+    for node in reversed(list(walk(root))):
+        if node not in paths or isinstance(node, Reduce):
+            continue
+        here = [paths[node]] * len(node.operands)
+        if isinstance(node, Select) and (ignoring is None or ignoring not in walk(node.cond)):
+            here[1:] = call("and", here[0], node.cond), call("and", here[0], call("not", node.cond))
+        for operand, path in zip(node.operands, here, strict=True):
+            other = paths.get(operand, path)
+            paths[operand] = path if other is path else call("or", other, path)
+    return paths
+
+
+def combine(kind: ReduceKind, total: Expr, term: Expr) -> Expr:
+    """One step of a reduction that needs no label."""
+    return term if kind == "last" else call({"sum": "add", "prod": "mul"}.get(kind, f"{kind}imum"), total, term)
+
+
 def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Rebuild from the leaves up, passing each rebuilt node through `change` once."""
     done: dict[Expr, Expr] = {}

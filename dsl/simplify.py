@@ -71,6 +71,13 @@ def _resolve(atom: Atom, facts: Facts) -> Index:
             divided = _divide_by_size(value, divisor, facts) if divisor.terms else _divide(value, divisor.offset, facts)
             if divided:
                 return simplify_index(divided[isinstance(atom, Mod)], facts)
+            for inner, k in value.terms if isinstance(atom, Div) and not divisor.terms else ():
+                if isinstance(inner, Mod) and not inner.right.terms:  # (a - a % d) // d == a // d
+                    opened = (
+                        value + (inner.left - inner.left // inner.right * inner.right - inner.index) * k
+                    ) // divisor
+                    if _divisions(opened) < _divisions(atom.index):
+                        return simplify_index(opened, facts)
         case Min(left, right) | Max(left, right):
             for small, large in ((left, right), (right, left)):
                 if facts.non_negative(large - small):
@@ -159,10 +166,14 @@ def _tightest(parts: list[Cond], conjunction: bool) -> list[Cond]:
 
 
 def _without_quotient(cond: Cond) -> Cond:
-    """a // d >= c exactly where a >= c * d."""
+    """a // d >= c exactly where a >= c * d; and a - a % d is a multiple of d."""
     if isinstance(cond, NonNegative):
         for atom, k in cond.index.terms:
             rest = cond.index - atom.index * k
+            if isinstance(atom, Mod) and not atom.right.terms:
+                opened = rest + (atom.left - atom.left // atom.right * atom.right) * k
+                if len(opened.terms) < len(cond.index.terms):
+                    return _without_quotient(non_negative(opened))
             if (
                 isinstance(atom, Div)
                 and abs(k) == 1

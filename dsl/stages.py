@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from tilewright.dsl.conditions import TRUE
-from tilewright.dsl.expr import Array, Axis, Read, Reduce, reads
+from tilewright.dsl.expr import Array, Axis, Read, Reduce, reads, walk
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Cond
+from tilewright.dsl.index import Cond, Index, Var
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.tensors import Input
 
@@ -43,6 +44,12 @@ class Stage:
     def reduce_axes(self) -> tuple[Axis, ...]:
         return self.reduction.axes if self.reduction else ()
 
+    @property
+    def nested_axes(self) -> list[Axis]:
+        """The axes of the reductions that run as written."""
+        nodes = walk(self.body, self.where, *self.at)
+        return [axis for node in nodes if isinstance(node, Reduce) and node is not self.reduction for axis in node.axes]
+
     @cached_property
     def reads(self) -> list[Read]:
         return reads(self.body, self.where, *self.at)
@@ -61,7 +68,10 @@ class Graph:
     stages: tuple[Stage, ...]
     facts: Facts  # about sizes
     precision: Literal["exact", "tf32"] = "exact"
-    fused: dict[str, str] = field(default_factory=dict)  # stages that are gone, and why
+    absorbed: frozenset[str] = frozenset()  # stages that were fused into others, or computed when compiling
+    typical: Mapping[str, int] = field(default_factory=dict)  # likely values of symbolic sizes, for speed alone
+    pinned: frozenset[str] = frozenset()  # stages whose schedule is given, which no sketch may take over
+    dense: bool = True  # if not, inputs and outputs have strides that are known only at run time
 
     @cached_property
     def stage_of(self) -> dict[Array, Stage]:
@@ -74,3 +84,15 @@ class Graph:
             for array in stage.producers:
                 found.setdefault(array, []).append(stage)
         return found
+
+
+def disjoint_axes(stage: Stage) -> set[Var]:
+    """The axes along which different points never write the same element."""
+    if not stage.combine:
+        return {axis.var for axis in stage.axes}
+    found: set[Var] = set()
+    for position in stage.at:
+        moving = [var for var in position.variables if not var.is_size]
+        if isinstance(position, Index) and len(moving) == 1 and position.stride(moving[0]):
+            found.add(moving[0])
+    return found

@@ -9,6 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tilewright.compiler import compile
+    from tilewright.declare import Op, op
     from tilewright.describe import infer, validate
     from tilewright.dsl.errors import Error
     from tilewright.dsl.functions import (
@@ -34,8 +36,12 @@ if TYPE_CHECKING:
     from tilewright.dsl.language import argmax, argmin, compute, max, min, prod, require, scatter, size, sum
     from tilewright.dsl.spec import Spec, spec
     from tilewright.gradients import grad
+    from tilewright.interop.torch import to_torch
+    from tilewright.runtime.kernel import Kernel
+    from tilewright.runtime.kernel_file import load
+    from tilewright.runtime.opencl.arrays import to_device
     from tilewright.schedules.builder import Schedule
-    from tilewright.declare import Op, op
+    from tilewright.tuning.api import tune
 
 __version__ = "0.1.0"
 
@@ -51,18 +57,19 @@ _HOMES = {
     "gradients": "grad",
     "runtime.kernel": "Kernel",
     "runtime.kernel_file": "load",
+    "runtime.opencl.arrays": "to_device",
     "schedules.builder": "Schedule",
-    "tuning": "tune",
+    "tuning.api": "tune",
     "interop.torch": "to_torch",
     "interop.onnx": "from_onnx",
 }
 _MODULES = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "Error", "Op", "Schedule", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
+    "Error", "Kernel", "compile", "load", "to_device", "Op", "Schedule", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
     "clip", "compute", "const", "cos", "erf", "exp", "floor", "grad", "infer", "log", "max", "maximum",
     "min", "minimum", "op", "prod", "require", "rint", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh",
-    "validate", "where",
+    "tune", "to_torch", "validate", "where",
 ]  # fmt: skip
 
 

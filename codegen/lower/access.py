@@ -1,0 +1,236 @@
+"""Vector loads and stores for any pattern of lanes: dense where it can be, else shuffled from or into dense runs.
+
+A load is masked by its own bounds wherever those cannot be proved, so memory safety never rests on the guards around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tilewright.codegen import ir
+from tilewright.codegen.lower.indices import (
+    Lanes,
+    Speller,
+    choose,
+    constant_vector,
+    known_multiple,
+    lanewise,
+    logic,
+    pick,
+    spread,
+)
+from tilewright.codegen.lower.storage import Storage
+from tilewright.dsl.conditions import FALSE, TRUE, all_of, comparisons, conjuncts, inside, within
+from tilewright.dsl.dtypes import BOOL, INT32, INT64
+from tilewright.dsl.expr import cast, const
+from tilewright.dsl.facts import Facts
+from tilewright.dsl.index import ZERO, Cond, Index
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.simplify import simplify_cond, simplify_index
+from tilewright.runtime.targets import CpuTarget, Target
+
+_Lane = tuple[Expr, int]
+
+
+@dataclass
+class _Waiting:
+    """Lanes of sparse stores, held back in case the next stores fill the gaps between them."""
+
+    storage: Storage
+    base: Index
+    facts: Facts
+    elements: dict[int, tuple[_Lane, _Lane]] = field(default_factory=dict)  # value and mask, by displacement
+
+
+def _lane(value: Expr, lane: int) -> _Lane:
+    return value, lane if value.lanes > 1 else 0
+
+
+class Accesses:
+    """Appends to one straight run of statements."""
+
+    def __init__(self, speller: Speller, target: Target) -> None:
+        self.speller, self.target = speller, target
+        self.statements: list[ir.Statement] = []
+        self.masks: dict[Expr, Expr] = {}  # of loads, whose other lanes are zero
+        self._loaded: dict[ir.Buffer, dict[tuple[Expr, int, int, Expr], ir.Temp]] = {}
+        self._waiting: _Waiting | None = None
+
+    def add(self, statement: ir.Statement) -> None:
+        """Append a statement that may touch any memory."""
+        self.flush()
+        self._loaded.clear()
+        self.statements.append(statement)
+
+    def finish(self) -> ir.Block:
+        self.flush()
+        return tuple(self.statements)
+
+    def _width(self, storage: Storage) -> int:
+        return (self.target.vector_bytes if isinstance(self.target, CpuTarget) else 16) // storage.buffer.dtype.itemsize
+
+    def address(self, storage: Storage, base: Index, displacement: int, facts: Facts) -> ir.Address:
+        dtype = self.speller.dtype_for(base + displacement, facts)
+        start = self.speller.index(base - base.offset, facts, dtype=dtype)
+        return ir.Address(storage.buffer, start, base.offset + displacement, known_multiple(base, displacement))
+
+    def _load(self, address: ir.Address, lanes: int, mask: Expr) -> Expr:
+        if self._waiting and self._waiting.storage.buffer is address.buffer:
+            self.flush()
+        known = self._loaded.setdefault(address.buffer, {})
+        key = address.base, address.displacement, lanes, mask
+        if key not in known:
+            known[key] = self.speller.temp(address.buffer.name, address.buffer.dtype, lanes)
+            self.statements.append(ir.Load(known[key], address, None if mask is TRUE else mask))
+            self.masks[known[key]] = mask
+        return known[key]
+
+    def _store(self, address: ir.Address, value: Expr, mask: Expr) -> None:
+        if mask is not TRUE and address.buffer.memory == "private":  # a blend keeps the tile in registers
+            if address.base.lanes == 1 and self._is_inside_private(address, value.lanes):
+                value, mask = choose(mask, value, self._load(address, value.lanes, TRUE)), TRUE
+        self._loaded.pop(address.buffer, None)
+        self.statements.append(ir.Store(address, value, None if mask is TRUE else mask))
+
+    def _is_inside_private(self, address: ir.Address, lanes: int) -> bool:
+        start = ir.constant_lanes(address.base)
+        return start is not None and 0 <= start[0] + address.displacement <= address.buffer.size.offset - lanes
+
+    def load(self, storage: Storage, at: Sequence[Index], facts: Facts, lanes: Lanes) -> Expr:
+        """Lanes that lie outside have unspecified values."""
+        bounds = TRUE if storage.covers_loops else simplify_cond(inside(at, storage.shape), facts)
+        offset = simplify_index(storage.offset(at), facts)
+        base, table = spread(offset, lanes)
+        mask = self.speller.condition(bounds, facts, lanes)
+        if mask is FALSE:
+            return const(0, storage.buffer.dtype)
+        if table is None:
+            return self._load(ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), lanes.count, mask)
+        if len(set(table)) == 1 and mask.lanes == 1:
+            return self._load(self.address(storage, base, table[0], facts), 1, mask)
+        if any(spread(part.index, lanes).table is None for part in comparisons(bounds)) and storage.dense:
+            bounds = simplify_cond(within(offset - storage.start, storage.buffer.size), facts)  # cheaper, and as safe
+            mask = self.speller.condition(bounds, facts, lanes)
+        if _is_dense(table) and lanes.count <= self._width(storage):
+            return self._load(self.address(storage, base, table[0], facts), lanes.count, mask)
+        return self._load_windows(storage, base, table, bounds, facts, lanes) or self._load(
+            ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), lanes.count, mask
+        )
+
+    def _load_windows(
+        self, storage: Storage, base: Index, table: tuple[int, ...], bounds: Cond, facts: Facts, lanes: Lanes
+    ) -> Expr | None:
+        """Load the dense windows that hold the lanes, and shuffle; None where a gather is needed or quicker."""
+        tests = {part: self.speller.condition(part, facts, lanes) for part in conjuncts(bounds)}
+        changing = all_of(part for part, test in tests.items() if test.lanes > 1 and not isinstance(test, ir.Vector))
+        uniform = self.speller.condition(all_of(part for part, test in tests.items() if test.lanes == 1), facts, lanes)
+        fixed = [ir.constant_lanes(test) or [] for test in tests.values() if isinstance(test, ir.Vector)]
+        active = [lane for lane in range(lanes.count) if all(test[lane] for test in fixed)]
+        owner = {table[lane]: lane for lane in active}
+        if not active:
+            return const(0, storage.buffer.dtype)
+        for part in comparisons(changing):  # a window's mask needs lanes that share an element to share their bounds
+            limits = spread(part.index, lanes).table
+            if limits is None or any(limits[lane] != limits[owner[table[lane]]] for lane in active):
+                return None
+        windows = self._windows(storage, base, sorted(owner), changing is TRUE, facts)
+        if len(windows) > 8 and isinstance(self.target, CpuTarget) and self.target.has_masks(4):
+            if storage.buffer.dtype.itemsize >= 4 and storage.buffer.memory != "private":
+                return None
+        found: dict[int, _Lane] = {}
+        for window in windows:
+            mask = uniform
+            if changing is not TRUE:
+                stand_in = next(owner[offset] for offset in window if offset in owner)
+                owners = lanes.pick([owner.get(offset, stand_in) for offset in window])
+                needed = constant_vector([offset in owner for offset in window], BOOL)
+                mask = logic("and", logic("and", mask, needed), self.speller.condition(changing, facts, owners))
+            value = self._load(self.address(storage, base, window.start, facts), len(window), mask)
+            found |= {offset: (value, lane) for lane, offset in enumerate(window)}
+        return pick([found[table[lane]] if lane in active else None for lane in range(lanes.count)])
+
+    def _windows(self, storage: Storage, base: Index, offsets: list[int], unmasked: bool, facts: Facts) -> list[range]:
+        """Memory between two elements of an array is safe to read, so windows may hold more than is needed."""
+        width, first, last = self._width(storage), offsets[0], offsets[-1]
+        windows: list[range] = []
+        while offsets:
+            held = [offset for offset in offsets if offset < offsets[0] + width]
+            if not isinstance(self.target, CpuTarget):
+                held = [offset for lane, offset in enumerate(held) if offset == held[0] + lane]
+            offsets = offsets[len(held) :]
+            start, stop = held[0], held[-1] + 1
+            length = 1 << (stop - start - 1).bit_length()
+            if isinstance(self.target, CpuTarget) and storage.buffer.memory != "private":
+                room = storage.buffer.size - (base + start + length)
+                if not unmasked or start + length - 1 <= last or storage.dense and facts.non_negative(room):
+                    stop = start + length
+                elif stop - length >= first:
+                    start = stop - length
+            windows.append(range(start, stop))
+        return windows
+
+    def scattered_address(self, storage: Storage, at: Sequence[Expr], facts: Facts, lanes: Lanes) -> ir.Address:
+        """For a position of which some indices, already loop IR values, were loaded."""
+        known = storage.offset([index if isinstance(index, Index) else ZERO for index in at])
+        dtype = INT32 if storage.dense and facts.interval(storage.buffer.size)[1] < 2**31 else INT64
+        offset = cast(self.speller.index(simplify_index(known, facts), facts, lanes), dtype)
+        for index, stride in zip(at, storage.strides, strict=True):
+            if not isinstance(index, Index):
+                step = cast(self.speller.index(stride, facts), dtype)
+                offset = lanewise("add", offset, lanewise("mul", cast(index, dtype), step))
+        return ir.Address(storage.buffer, offset)
+
+    def load_scattered(self, address: ir.Address, mask: Expr) -> Expr:
+        count = max(address.base.lanes, mask.lanes)
+        return self._load(ir.Address(address.buffer, ir.splat(address.base, count)), count, mask)
+
+    def store_scattered(self, address: ir.Address, value: Expr, mask: Expr) -> None:
+        self.flush()
+        count = max(address.base.lanes, mask.lanes, value.lanes)
+        self._store(ir.Address(address.buffer, ir.splat(address.base, count)), ir.splat(value, count), mask)
+
+    def store(self, storage: Storage, at: Sequence[Index], value: Expr, mask: Expr, facts: Facts, lanes: Lanes) -> None:
+        offset = simplify_index(storage.offset(at), facts)
+        base, table = spread(offset, lanes)
+        if table is None:
+            self.store_scattered(ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), value, mask)
+            return
+        waiting = self._waiting
+        joins = waiting is not None and waiting.storage is storage and waiting.base is base - base.offset
+        known = ir.constant_lanes(mask) if isinstance(mask, ir.Vector) else None
+        placed = {base.offset + table[lane]: lane for lane in range(lanes.count) if known is None or known[lane]}
+        if not joins or waiting is None or not waiting.elements.keys().isdisjoint(placed):
+            self.flush()
+            if _is_dense(table):
+                self._store(self.address(storage, base, table[0], facts), ir.splat(value, lanes.count), mask)
+                return
+            waiting = self._waiting = _Waiting(storage, base - base.offset, facts)
+        self._loaded.pop(storage.buffer, None)
+        for displacement, lane in placed.items():
+            waiting.elements[displacement] = _lane(value, lane), _lane(TRUE if known else mask, lane)
+        if not waiting.elements or max(waiting.elements) - min(waiting.elements) + 1 == len(waiting.elements):
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is None:
+            return
+        storage, offsets = waiting.storage, sorted(waiting.elements)
+        gaps_allowed = isinstance(self.target, CpuTarget) and "avx512bw" in self.target.features
+        while offsets:
+            held = [offset for offset in offsets[: self._width(storage)] if offset < offsets[0] + self._width(storage)]
+            run = [offset for lane, offset in enumerate(held) if offset == held[0] + lane]
+            if not gaps_allowed or len(run) > 3 or len(held) < 4 or storage.buffer.memory == "private":
+                held = run
+            offsets = offsets[len(held) :]
+            elements = [waiting.elements.get(offset) for offset in range(held[0], held[-1] + 1)]
+            masks = [element[1] if element else (FALSE, 0) for element in elements]
+            fixed = all(mask in (TRUE, FALSE) for mask, _ in masks)
+            mask = constant_vector([mask is TRUE for mask, _ in masks], BOOL) if fixed else pick(masks)
+            value = pick([element[0] if element else None for element in elements])
+            self._store(self.address(storage, waiting.base, held[0], waiting.facts), value, mask)
+
+
+def _is_dense(table: Sequence[int]) -> bool:
+    return all(offset == table[0] + lane for lane, offset in enumerate(table))

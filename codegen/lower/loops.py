@@ -1,0 +1,251 @@
+"""The loops of one stage, and the directives that reshape them. Each directive checks first and explains a refusal."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+from tilewright.dsl.conditions import TRUE, conjuncts, less
+from tilewright.dsl.errors import ScheduleError, suggest
+from tilewright.dsl.expr import Axis, substitute_cond
+from tilewright.dsl.facts import Facts
+from tilewright.dsl.index import (
+    Cond,
+    Index,
+    Var,
+    as_index,
+    ceil_div,
+    fresh_var,
+    maximum,
+    minimum,
+    product,
+    substitute_index,
+)
+from tilewright.dsl.limits import MAX_EXTENT, MAX_UNROLLED_STATEMENTS, MAX_VECTOR_LANES
+from tilewright.dsl.simplify import simplify_cond, simplify_index
+from tilewright.dsl.stages import Stage, disjoint_axes
+from tilewright.runtime.targets import CpuTarget, Target
+from tilewright.schedules import directives as d
+
+LoopKind: TypeAlias = Literal["serial", "unroll", "vector", "parallel", "group", "item", "recalled"]
+
+
+@dataclass(frozen=True)
+class Loop:
+    var: Var
+    extent: Index
+    reduces: bool  # its iterations update the same element
+    rank: tuple[int, ...]  # sorts loops into the order of the definition
+    kind: LoopKind = "serial"
+    partition: bool = False
+    accumulate: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.var.name
+
+    @property
+    def axis(self) -> Axis:
+        return Axis(self.var, self.extent)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Keeps points that the loops overshoot from counting."""
+
+    cond: Cond
+    padded: bool = False  # those points may be computed, as long as they are not stored
+    peel: Var | None = None  # the loop whose iterations get a version without the guard where it always holds
+    of_terms: bool = False  # it leaves out terms of the reduction, rather than points of the stage
+
+
+@dataclass
+class Loops:
+    """Outermost first. `values` gives each axis of the stage in terms of the loops."""
+
+    stage: Stage
+    facts: Facts  # about sizes and the loops around the stage
+    order: list[Loop] = field(default_factory=list)
+    values: dict[Var, Index] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)
+    across: Loop | None = None  # the work-item loop whose iterations each add up a part of the terms
+
+    @classmethod
+    def of(cls, stage: Stage, facts: Facts, window: dict[Var, tuple[Index, Index]]) -> Loops:
+        """One loop per axis; an axis in `window` runs only from the given start, for the given extent."""
+        loops = cls(stage, facts)
+        independent = disjoint_axes(stage)
+        for rank, axis in enumerate(stage.axes + stage.reduce_axes):
+            start, extent = window.get(axis.var, (as_index(0), axis.extent))
+            loops.order.append(Loop(fresh_var(axis.var.name), extent, axis.var not in independent, (rank,)))
+            loops.values[axis.var] = start + loops.order[-1].var.index
+        loops.guards += [Guard(substitute_cond(cond, loops.values), padded=True) for cond in conjuncts(stage.domain)]
+        return loops
+
+    @property
+    def inside(self) -> Facts:
+        return self.facts.over(loop.axis for loop in self.order)
+
+    def find(self, name: str) -> Loop:
+        for loop in self.order:
+            if loop.name == name:
+                return loop
+        raise ScheduleError(f"there is no loop {name!r}. {suggest(name, [loop.name for loop in self.order])}")
+
+    def _untouched(self, name: str, action: str) -> Loop:
+        loop = self.find(name)
+        if loop.kind != "serial":
+            raise ScheduleError(f"cannot {action} {name!r}, which is already a {loop.kind} loop")
+        return loop
+
+    def _update(self, old: Loop, new: Loop) -> None:
+        self.order[self.order.index(old)] = new
+
+    def _exchange(self, old: list[Loop], new: list[Loop], values: dict[Var, Index]) -> None:
+        names = [loop.name for loop in self.order if loop not in old] + [loop.name for loop in new]
+        for name in names:
+            if names.count(name) > 1 or not name:
+                raise ScheduleError(
+                    f"each loop needs a name of its own, and {name!r} is not one: choose it with `into`"
+                )
+        at = self.order.index(old[0])
+        self.order = [loop for loop in self.order[:at] + new + self.order[at:] if loop not in old]
+        self.values = {axis: substitute_index(value, values) for axis, value in self.values.items()}
+        self.guards = [
+            replace(g, cond=substitute_cond(g.cond, values), peel=new[-1].var if g.peel in values else g.peel)
+            for g in self.guards
+        ]
+
+    def split(self, split: d.Split) -> None:
+        loop = self._untouched(split.loop, "split")
+        if not 1 <= split.by <= MAX_EXTENT:
+            raise ScheduleError(f"cannot split {loop.name!r} by {split.by}: the factor must be a positive size")
+        if len(split.into) not in (0, 2):
+            raise ScheduleError(f"a split gives two loops, but `into` names {len(split.into)}")
+        if split.tail == "shift" and (loop.reduces or self.stage.combine):
+            raise ScheduleError(
+                f"cannot shift the tail of {loop.name!r}: the iterations that it repeats would be counted twice. "
+                'Use tail = "guard", "peel" or "pad".'
+            )
+        outer, inner = map(fresh_var, split.into or (f"{loop.name}_outer", f"{loop.name}_inner"))
+        start = outer.index * split.by
+        if split.tail == "shift" and (loop.extent % split.by).constant != 0:
+            start = maximum(minimum(start, loop.extent - split.by), 0)
+        count = simplify_index(ceil_div(loop.extent, split.by), self.facts)
+        peel = outer if split.tail in ("peel", "shift") else None
+        halves = [
+            replace(loop, var=outer, extent=count, rank=(*loop.rank, 0)),
+            Loop(inner, as_index(split.by), loop.reduces, (*loop.rank, 1)),
+        ]
+        self._exchange([loop], halves, {loop.var: start + inner.index})
+        self.guards.append(Guard(less(start + inner.index, loop.extent), split.tail == "pad", peel, loop.reduces))
+
+    def fuse(self, fuse: d.Fuse) -> None:
+        parts = [self._untouched(name, "fuse") for name in fuse.loops]
+        if len(parts) < 2 or len(set(parts)) < len(parts):
+            raise ScheduleError("fuse takes two or more different loops")
+        if len({loop.reduces for loop in parts}) > 1:
+            raise ScheduleError(f"cannot fuse {' and '.join(fuse.loops)}: only some of them are reduction loops")
+        if parts[0].reduces:
+            rest = [loop for loop in self.order if loop.reduces and loop not in parts]
+            self._check_order(sorted(rest + parts[:1], key=lambda loop: loop.rank), parts)
+        var = fresh_var(fuse.into or "_".join(fuse.loops))
+        values: dict[Var, Index] = {}
+        remaining = var.index
+        for loop in reversed(parts[1:]):
+            values[loop.var], remaining = remaining % loop.extent, remaining // loop.extent
+        values[parts[0].var] = remaining
+        self._exchange(parts, [replace(parts[0], var=var, extent=product(loop.extent for loop in parts))], values)
+
+    def reorder(self, reorder: d.Reorder) -> None:
+        moved = [self.find(name) for name in reorder.loops]
+        if len(set(moved)) < len(moved):
+            raise ScheduleError("reorder names a loop twice")
+        queue = iter(moved)
+        self.order = [next(queue) if loop in moved else loop for loop in self.order]
+        self._check_order([loop for loop in self.order if loop.reduces])
+
+    @property
+    def ordered(self) -> bool:
+        """Whether the result depends on the order of the terms, beyond rounding."""
+        kind = self.stage.reduction.kind if self.stage.reduction else self.stage.combine
+        return kind in ("last", "argmax", "argmin")
+
+    def _check_order(self, reducing: list[Loop], fused: list[Loop] | None = None) -> None:
+        ranks = [part.rank for loop in reducing for part in (fused if fused and loop is fused[0] else [loop])]
+        if self.ordered and ranks != sorted(ranks):
+            raise ScheduleError("the order of this reduction decides which term wins, so its loops must keep it")
+
+    def mark(self, name: str, kind: LoopKind, target: Target) -> None:
+        action = {"vector": "vectorize", "parallel": "run in parallel", "unroll": "unroll"}.get(kind, "bind")
+        loop = self._untouched(name, action)
+        if kind in ("group", "item") and isinstance(target, CpuTarget):
+            raise ScheduleError(f'bind is for OpenCL; on a CPU use {{ parallel = "{name}" }}')
+        summed_in_lanes = kind == "vector" and not self.ordered and not self.stage.combine
+        if loop.reduces and kind != "unroll" and not summed_in_lanes:
+            way_out = "Pick an axis that alone decides one index of the target" if self.stage.combine else None
+            raise ScheduleError(
+                f"cannot {action.replace('run', f'run {name!r}') if kind == 'parallel' else f'{action} {name!r}'}: "
+                "its iterations update the same element, and would race. "
+                f"{way_out or 'Pick an output axis, or use split_reduction first'}."
+            )
+        if kind in ("unroll", "vector", "item") and loop.extent.terms:
+            raise ScheduleError(
+                f"cannot {action} {name!r}, whose extent is {loop.extent}: split it, and take the inner"
+            )
+        kind = "group" if kind == "parallel" and not isinstance(target, CpuTarget) else kind
+        self._update(loop, replace(loop, kind=kind))
+        most_items = 0 if isinstance(target, CpuTarget) else target.max_group_size
+        for limited, limit in (("vector", MAX_VECTOR_LANES), ("unroll", MAX_UNROLLED_STATEMENTS), ("item", most_items)):
+            count = math.prod(each.extent.offset for each in self.order if each.kind == limited)
+            if kind == limited and count > limit:
+                raise ScheduleError(f"cannot {action} {name!r}: that makes {count} at once, over the limit of {limit}")
+
+    def reduce_across(self, name: str, around: list[Loop] | None, target: Target) -> None:
+        """Inside another stage, whose loops are `around`, the last work-item loop of that one takes over the terms."""
+        loop = self._untouched(name, "reduce across")
+        if isinstance(target, CpuTarget):
+            raise ScheduleError("reduce_across is for OpenCL; on a CPU use vectorize or split_reduction")
+        if not loop.reduces or self.stage.combine or self.ordered or self.across:
+            raise ScheduleError(f"reduce_across takes one loop of a sum, product, max or min, and {name!r} is not one")
+        single = replace(loop, var=fresh_var(name), extent=as_index(1))
+        if around is None:
+            self._update(loop, replace(single, var=fresh_var(f"{name} term")))
+            self.order.append(replace(loop, reduces=False))
+            self.mark(name, "item", target)
+            self.across = self.order[-1]
+            return
+        lane = next((each for each in reversed(around) if each.kind == "item"), None)
+        used = [*self.values.values(), *[guard.cond for guard in self.guards]]
+        if lane is None or lane.extent is not loop.extent or any(lane.var in each.variables for each in used):
+            raise ScheduleError(
+                f"cannot reduce across {name!r}: compute the stage inside a work-item loop of the same extent, "
+                "whose items all need the same part of it"
+            )
+        self._exchange([loop], [single], {loop.var: lane.var.index})
+        self.across = lane
+
+    def partition(self, name: str) -> None:
+        loop = self.find(name)
+        self._update(loop, replace(loop, partition=True))
+
+    def accumulate(self, name: str) -> None:
+        loop = self.find(name)
+        if not loop.reduces or self.stage.combine or self.ordered:
+            raise ScheduleError(f"accumulate takes a loop of a sum, product, max or min, and {name!r} is not one")
+        self._update(loop, replace(loop, accumulate=True))
+
+    def finish(self) -> None:
+        """Lanes are always innermost and work-groups outermost, wherever their loops were written."""
+        place = {"group": 0, "item": 1, "vector": 3}
+        self.order.sort(key=lambda loop: place.get(loop.kind, 2))
+        parallel = [position for position, loop in enumerate(self.order) if loop.kind == "parallel"]
+        if parallel and parallel[-1] - parallel[0] >= len(parallel):
+            raise ScheduleError("parallel loops share one set of tasks, so they must be adjacent: reorder them")
+        if parallel and self.stage.reduction and any(loop.reduces for loop in self.order[: parallel[0]]):
+            raise ScheduleError("a parallel loop cannot lie inside a reduction loop: reorder it outward")
+        inside = self.inside
+        self.values = {axis: simplify_index(value, inside) for axis, value in self.values.items()}
+        simple = [(guard, simplify_cond(guard.cond, inside)) for guard in self.guards]
+        self.guards = [replace(g, cond=part) for g, cond in simple if cond is not TRUE for part in conjuncts(cond)]

@@ -1,0 +1,180 @@
+"""The `pack` directive: a stage reads an operand through a copy that is laid out for its loops.
+
+The copy holds the whole operand, so conversions, offsets and padding are paid for once rather than at every use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilewright.codegen.lower.loops import Loop, Loops
+from tilewright.codegen.lower.nest import Local, Packed
+from tilewright.codegen.lower.regions import Use, touched
+from tilewright.codegen.normalise.constants import as_constants, has_fixed_sizes
+from tilewright.codegen.normalise.rewrite import map_expressions, with_reduction
+from tilewright.dsl.conditions import all_of, conjuncts, inside
+from tilewright.dsl.errors import ScheduleError
+from tilewright.dsl.expr import (
+    Array,
+    Axis,
+    Call,
+    Fail,
+    Read,
+    Reduce,
+    call,
+    const,
+    select,
+    substitute,
+    transform,
+    walk,
+)
+from tilewright.dsl.expr import replace as swap
+from tilewright.dsl.index import Cond, Index, Var, fresh_var, maximum
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
+from tilewright.dsl.stages import Stage
+from tilewright.dsl.tensors import Compute, Constant
+from tilewright.schedules.directives import Pack
+
+Namer = Callable[[str], str]
+
+
+def _operands(stage: Stage, read: Read, allowed: Callable[[Expr], bool]) -> list[Expr]:
+    """The largest expressions that are functions of `read` and of the leaves that `allowed` accepts."""
+    roots = (stage.body, stage.where, *stage.at)
+    pure: dict[Expr, bool] = {read: True}  # whether each contains the read
+    largest: dict[Expr, None] = {}
+    for node in walk(*roots):
+        if node is read:
+            continue
+        if isinstance(node, Index | Cond | Read):
+            absorbed = allowed(node)
+        else:
+            absorbed = not isinstance(node, Reduce | Fail) and all(operand in pure for operand in node.operands)
+        if absorbed:
+            pure[node] = any(pure.get(operand) for operand in node.operands)
+        else:
+            largest.update({operand: None for operand in node.operands if pure.get(operand)})
+    largest.update({root: None for root in roots if pure.get(root)})
+    return list(largest)
+
+
+def _static_reads(stage: Stage, array: Array) -> list[Read]:
+    found = [read for read in stage.reads if read.array is array]
+    if any(read.static is None for read in found):
+        raise ScheduleError(f"cannot pack {array.name}, which is read at indices loaded from a tensor")
+    return found
+
+
+def guarded_reads(expr: Expr) -> Expr:
+    """`expr`, reading zero wherever a read lies outside."""
+
+    def guard(node: Expr) -> Expr:
+        if isinstance(node, Read) and node.static is not None:
+            return select(inside(node.static, node.array.shape), node, const(0, node.dtype))
+        return node
+
+    return transform(expr, guard)
+
+
+def pack_with_padding(
+    stage: Stage, loops: Loops, array: Array, outer: list[Loop], name: Namer
+) -> tuple[Stage, list[Stage]]:
+    """A copy with the tensor's own axes, extended to all that the loops reach. `stage` is in terms of its axes."""
+    found = _static_reads(stage, array)
+    if not found:
+        return stage, []
+    nested, sizes = dict(stage.nested_axes), loops.facts
+    facts = loops.facts.over([*stage.axes, *stage.reduce_axes, *stage.nested_axes])
+    axes = [fresh_var(f"i{dim}") for dim in range(len(array.shape))]
+    element = Read(array, tuple(var.index for var in axes))
+    by_value: dict[Expr, dict[Expr, Read]] = {}
+    for read in found:
+        edges = set(conjuncts(simplify_cond(inside(read.static or (), array.shape), facts)))
+
+        def is_edge(node: Expr, edges: set[Cond] = edges) -> bool:
+            if isinstance(node, Cond):
+                return not node.variables or set(conjuncts(simplify_cond(node, facts))) == edges
+            return isinstance(node, Index) and not node.terms
+
+        for operand in _operands(stage, read, is_edge):
+            tests = [node for node in walk(operand) if isinstance(node, Cond) and node.variables]
+            moved: dict[Expr, Expr] = {test: inside(element.static or (), array.shape) for test in tests}
+            by_value.setdefault(swap(operand, {read: element, **moved}), {})[operand] = read
+    around = {loop.var: loop.extent for loop in outer + loops.order} | nested
+    copies: list[Stage] = []
+    swaps: dict[Expr, Expr] = {}
+    for value, operands in by_value.items():
+        in_loops = [simplify(substitute(read, loops.values), loops.inside) for read in operands.values()]
+        uses = [Use(read, around) for read in in_loops if isinstance(read, Read)]
+        spans = [touched(uses, dim, sizes) for dim in range(len(axes))]
+        known = [each for each in spans if each]
+        if len(known) < len(spans) or not all(var.is_size for each in known for end in each for var in end.variables):
+            raise ScheduleError(f"cannot pack {array.name}: the range of its indices is unknown; give a `layout`")
+        shape = tuple(simplify_index(maximum(hi - lo + 1, 0), sizes) for lo, hi in known)
+        copy = Local(name(f"{array.name}_packed"), shape, value.dtype, True)
+        body = substitute(guarded_reads(value), {var: var.index + lo for var, (lo, _) in zip(axes, known, strict=True)})
+        copies.append(Stage(copy, tuple(map(Axis, axes, shape)), tuple(var.index for var in axes), body))
+        for operand, read in operands.items():
+            swaps[operand] = Read(copy, tuple(i - lo for i, (lo, _) in zip(read.static or (), known, strict=True)))
+    return map_expressions(stage, lambda root: swap(root, swaps)), copies
+
+
+def loop_operands(stage: Stage, array: Array) -> list[Expr]:
+    """What a copy by loops holds: each read of `array`, with all around it that moves with the same loops."""
+    found: list[Expr] = []
+    for read in _static_reads(stage, array):
+        if not read.variables.isdisjoint(dict(stage.nested_axes)):
+            raise ScheduleError(f"cannot copy {array.name} by loops: it is read inside a reduction that has none")
+
+        def moves_along(node: Expr, read: Read = read) -> bool:
+            constant = not isinstance(node, Read) or isinstance(node.array, Constant) and node.static is not None
+            return constant and all(var.is_size or var in read.variables for var in node.variables)
+
+        found += _operands(stage, read, moves_along)
+    return found
+
+
+def pack_by_loops(
+    stage: Stage, loops: Loops, array: Array, pack: Pack, fixed: list[Loop], name: Namer
+) -> tuple[Stage, list[Stage]]:
+    """A copy with one axis for each loop, other than `fixed`, that the operand moves with."""
+    layout = [loops.find(each) for each in pack.layout]
+    for loop in layout:
+        if loop in fixed or layout.count(loop) > 1:
+            raise ScheduleError(f"the layout names each loop once, from those inside `at`, but has {loop.name!r}")
+    moving = [loop for loop in loops.order if loop not in fixed and loop not in layout] + layout
+    copies: list[Stage] = []
+    swaps: dict[Expr, Expr] = {}
+    for operand in loop_operands(stage, array):
+        used = [loop for loop in moving if loop.var in operand.variables]
+        axes = tuple(Axis(fresh_var(loop.name), loop.extent) for loop in used)
+        copy = Local(name(f"{array.name}_packed"), tuple(loop.extent for loop in used), operand.dtype, True)
+        values: dict[Var, Index] = {loop.var: axis.var.index for loop, axis in zip(used, axes, strict=True)}
+        copies.append(Stage(copy, axes, tuple(a.var.index for a in axes), substitute(guarded_reads(operand), values)))
+        swaps[operand] = Read(copy, tuple(loop.var.index for loop in used))
+    return map_expressions(stage, lambda root: swap(root, swaps)), copies
+
+
+def precompute(copy: Stage) -> Constant | None:
+    """The copy itself, if it can be made when compiling."""
+    own = {axis.var for axis in copy.axes}
+    array = Compute(copy.name, copy.array.shape, copy.array.dtype, copy.axes, copy.body)
+    if all(isinstance(source, Constant) for source in copy.producers) and copy.body.variables <= own:
+        if has_fixed_sizes(array):
+            return Packed(array.name, array.shape, array.dtype, as_constants([array])[0].data)
+    return None
+
+
+def pad_reduction_tails(stage: Stage, loops: Loops) -> Stage:
+    """In a sum of products, a padded tail multiplies zero by zero instead of being skipped."""
+    reduction = stage.reduction
+    if reduction is None or reduction.kind != "sum" or any(isinstance(node, Fail) for node in walk(reduction)):
+        return stage
+    tails = [guard for guard in loops.guards if guard.padded and guard.of_terms]
+    if not tails or not isinstance(reduction.term, Call) or reduction.term.op != "mul":
+        return stage
+    loops.guards = [guard for guard in loops.guards if guard not in tails]
+    counted = all_of(guard.cond for guard in tails)
+    term = call("mul", *[select(counted, factor, const(0, factor.dtype)) for factor in reduction.term.args])
+    return with_reduction(stage, Reduce("sum", reduction.axes, term, *reduction.operands[1:]))

@@ -1,0 +1,65 @@
+"""The part of a producer that one iteration of a consumer's loop needs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.codegen.bounds import Span, largest_extent, span, union
+from tilewright.dsl.conditions import all_of, conjuncts, non_negative, within
+from tilewright.dsl.expr import Read, substitute_cond
+from tilewright.dsl.facts import Facts
+from tilewright.dsl.index import ZERO, Cond, Index, Var, maximum
+from tilewright.dsl.simplify import simplify_index
+from tilewright.dsl.stages import Stage
+
+
+class Use(NamedTuple):
+    read: Read
+    loops: Mapping[Var, Index]  # those that run while the part is kept, with their extents
+
+
+@dataclass(frozen=True)
+class Window:
+    """Storage of `shape` holds the array from `origin` on."""
+
+    origin: tuple[Index, ...]
+    shape: tuple[Index, ...]
+    axes: dict[Var, tuple[Index, Index]]  # start and extent of the axes that do not run in full
+    needed: Cond  # in terms of the stage's axes
+
+    def guards(self, values: Mapping[Var, Index]) -> tuple[Cond, ...]:
+        return conjuncts(substitute_cond(self.needed, values))
+
+
+def touched(uses: list[Use], dim: int, facts: Facts) -> Span | None:
+    indices = [(use.read.indices[dim], use.loops) for use in uses]
+    spans = [span(index, loops, facts) if isinstance(index, Index) else None for index, loops in indices]
+    known = [each for each in spans if each]
+    return union(known, facts) if known and len(known) == len(spans) else None
+
+
+def infer_window(stage: Stage, uses: list[Use], facts: Facts) -> Window:
+    origin, shape = [ZERO] * len(stage.at), list(stage.array.shape)
+    axes: dict[Var, tuple[Index, Index]] = {}
+    needed: list[Cond] = []
+    for dim, position in enumerate(stage.at):
+        region = touched(uses, dim, facts)
+        assert isinstance(position, Index)
+        if region is None or not position.terms:
+            continue
+        major, period = max(position.terms, key=lambda term: term[1])  # phases are always computed together
+        assert isinstance(major, Var)
+        whole = dict(stage.axes)[major]
+        lo, hi = (simplify_index(end // period, facts) for end in region)
+        moves = not all(var.is_size for var in lo.variables | hi.variables)
+        extent = largest_extent(Span(lo, hi), facts) if moves or not (lo.terms or hi.terms) else None
+        if extent is None or facts.non_negative(extent - whole):
+            if not moves:
+                continue
+            lo, extent = simplify_index(maximum(lo, 0), facts), whole
+        origin[dim], shape[dim] = lo * period, extent * period
+        axes[major] = lo, extent
+        needed += [within(major.index, whole), non_negative(hi - major.index)]
+    return Window(tuple(origin), tuple(shape), axes, all_of(needed))

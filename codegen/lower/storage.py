@@ -1,0 +1,130 @@
+"""Where each array lives. Scratch memory is handed out by lifetime, so that stages share it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+from tilewright.codegen import ir
+from tilewright.codegen.gpu.images import as_texels
+from tilewright.codegen.lower.nest import Image, Local, Packed, Shared
+from tilewright.dsl.expr import Array
+from tilewright.dsl.index import ONE, ZERO, Index, Var, as_index, ceil_div, fresh_var, maximum, product
+from tilewright.dsl.simplify import simplify_index
+from tilewright.dsl.stages import Graph
+from tilewright.dsl.tensors import Constant
+from tilewright.dsl.work import estimate
+
+_CPU_STACK_BYTES = 16 * 1024  # for one array: small against the stack of any thread that may call a kernel
+_GPU_PRIVATE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Storage:
+    buffer: ir.Buffer
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    start: Index = ZERO
+    dense: bool = True
+    covers_loops: bool = False  # no iteration can index outside it, so its reads need no check
+
+    def offset(self, at: Sequence[Index]) -> Index:
+        return sum((index * stride for index, stride in zip(at, self.strides, strict=True)), self.start)
+
+
+def dense_strides(shape: Sequence[Index]) -> tuple[Index, ...]:
+    return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@dataclass
+class _Slot:
+    size: Index = ZERO  # bytes
+    position: Var = field(default_factory=lambda: fresh_var("slot"))
+    in_use: bool = False
+
+
+class Memory:
+    """Buffers in shared scratch are given a placeholder position, which `finish` resolves."""
+
+    def __init__(self, graph: Graph, on_cpu: bool, strided: bool) -> None:
+        self.facts, self.on_cpu = graph.facts, on_cpu
+        self.constants: list[Constant] = []
+        self.stride_vars: list[Var] = []
+        self.worker_bytes = ZERO
+        self._arguments = len(graph.inputs) + len(graph.outputs)
+        self._storage: dict[Array, Storage] = {}
+        self._slots: list[_Slot] = []
+        self._held: dict[Array, _Slot] = {}
+        self._worker_used = ZERO
+        for position, array in enumerate([*graph.inputs, *graph.outputs]):
+            strides = dense_strides(array.shape)
+            if strided:
+                own = [fresh_var(f"{array.name}_stride{dim}") for dim in range(len(array.shape))]
+                self.stride_vars += own
+                strides = (*[var.index for var in own[:-1]], ONE)[: len(own)]
+            memory: ir.Memory = "input" if position < len(graph.inputs) else "output"
+            buffer = ir.Buffer(array.name, array.dtype, product(array.shape), memory, as_index(position))
+            self._storage[array] = Storage(buffer, array.shape, strides, dense=not strided)
+
+    def __getitem__(self, array: Array) -> Storage:
+        if array not in self._storage:
+            if isinstance(array, Constant):
+                is_image = isinstance(array, Image)
+                self._place(array, "image" if is_image else "constant", as_index(self._arguments + len(self.constants)))
+                self.constants.append(as_texels(array) if is_image else array)
+            else:
+                self._share(array)
+        return self._storage[array]
+
+    def _place(
+        self, array: Array, memory: ir.Memory, position: Index, copies: Index = ONE, copy: Index = ZERO
+    ) -> Storage:
+        size = product(array.shape)
+        buffer = ir.Buffer(array.name, array.dtype, size * copies, memory, position)
+        covers = isinstance(array, Packed) or isinstance(array, Local) and array.covers_loops
+        self._storage[array] = Storage(buffer, array.shape, dense_strides(array.shape), size * copy, True, covers)
+        return self._storage[array]
+
+    def _bytes(self, array: Array, copies: Index = ONE) -> Index:
+        return ceil_div(product(array.shape) * copies * array.dtype.itemsize, 64) * 64
+
+    def _share(self, array: Array, copies: Index = ONE, copy: Index = ZERO) -> Storage:
+        size = self._bytes(array, copies)
+        free = [slot for slot in self._slots if not slot.in_use]
+        slot = self._held.get(array) or min(free, key=lambda s: abs(estimate(s.size) - estimate(size)), default=None)
+        if slot is None:
+            self._slots.append(slot := _Slot())
+        slot.size, slot.in_use = simplify_index(maximum(slot.size, size), self.facts), True
+        self._held[array] = slot
+        return self._place(array, "scratch", slot.position.index, copies, copy)
+
+    def declare(self, array: Local, threaded: bool, items: Index, item: Index) -> Storage:
+        """Storage for one iteration of a loop. Where a GPU's registers cannot hold it, `item` of `items` gets a part."""
+        if isinstance(array, Shared):
+            return self._storage.get(array) or self._place(array, "local", ZERO)
+        size = product(array.shape) * array.dtype.itemsize
+        if not size.terms and size.offset <= (_CPU_STACK_BYTES if self.on_cpu else _GPU_PRIVATE_BYTES):
+            return self._place(array, "private", ZERO)
+        if not threaded:
+            return self._share(array, items, item)
+        if array not in self._storage:  # the versions of a partitioned loop share it
+            self._place(array, "worker", self._worker_used)
+            self._worker_used += self._bytes(array)
+            self.worker_bytes = simplify_index(maximum(self.worker_bytes, self._worker_used), self.facts)
+        return self._storage[array]
+
+    def end_step(self, still_needed: set[Array]) -> None:
+        self._worker_used = ZERO
+        for array in self._held.keys() - still_needed:
+            self._held.pop(array).in_use = False
+
+    def finish(self) -> tuple[dict[Index, Index], tuple[Index, ...]]:
+        """The real position for each placeholder, and the size of each slot."""
+        sizes = tuple(slot.size for slot in self._slots)
+        first = self._arguments + len(self.constants)
+        positions = {
+            slot.position.index: reduce(Index.__add__, sizes[:n], ZERO) if self.on_cpu else as_index(first + n)
+            for n, slot in enumerate(self._slots)
+        }
+        return positions, sizes

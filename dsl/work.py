@@ -1,0 +1,40 @@
+"""Rough measures of work, for decisions that affect only speed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from tilewright.dsl.dtypes import FLOAT16, FLOAT64
+from tilewright.dsl.expr import Axis, Call, Cast, Read, Reduce, Select, walk
+from tilewright.dsl.index import Index, evaluate_index
+from tilewright.dsl.nodes import Expr
+
+ASSUMED_SIZE = 64  # of a symbolic size, when nothing better is known
+_SLOW = {"div": 4, "sqrt": 4, "floordiv": 20, "mod": 20, "pow": 60}
+_SLOW |= dict.fromkeys(("exp", "log", "tanh", "erf", "sin", "cos"), 14)
+
+
+def estimate(extent: Index, typical: Mapping[str, int] | None = None) -> int:
+    sizes = {var: (typical or {}).get(var.name, ASSUMED_SIZE) if var.is_size else 0 for var in extent.variables}
+    return max(evaluate_index(extent, sizes), 0)
+
+
+def points(axes: Iterable[Axis], typical: Mapping[str, int] | None = None) -> int:
+    return math.prod(estimate(axis.extent, typical) for axis in axes)
+
+
+def operations(*roots: Expr) -> int:
+    """In vector instructions, counting each reduction's term once."""
+    return sum(
+        _SLOW.get(node.op, 1) if isinstance(node, Call) else isinstance(node, Cast | Select | Read)
+        for node in walk(*roots)
+    )
+
+
+def widest_itemsize(root: Expr) -> int:
+    """Bytes per lane of the widest value that `root` computes with, leaving index arithmetic aside."""
+    nodes = [node for node in walk(root) if isinstance(node, Read | Call | Reduce) or node is root]
+    sizes = [4 if node.dtype == FLOAT16 and isinstance(node, Call) else node.dtype.itemsize for node in nodes]
+    wide_data = root.dtype.itemsize == 8 or any(isinstance(node, Read) and node.dtype.itemsize == 8 for node in nodes)
+    return max(sizes) if wide_data or FLOAT64 in [node.dtype for node in nodes] else min(max(sizes), 4)

@@ -1,0 +1,71 @@
+"""Decisions that the CPU sketches share. Costs are in cycles of one core."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.dsl.dtypes import is_float
+from tilewright.dsl.expr import Read
+from tilewright.dsl.work import widest_itemsize
+from tilewright.runtime.targets import CpuTarget
+from tilewright.schedules.directives import Accumulate
+from tilewright.schedules.patterns import Dim, Pattern
+from tilewright.schedules.recipe import Recipe
+
+ENOUGH_TASKS = 32  # to keep threads evenly loaded; a kernel does not know how many it will get
+BYTES_PER_CYCLE = 6  # that one core streams from beyond its own caches
+_THREAD_CYCLES = 12_000  # below this, handing out tasks costs more than it saves
+_LONGEST_SUM = 512  # terms that one float accumulator takes, once a sum is long enough for rounding to pile up
+
+
+def lane_count(pattern: Pattern, target: CpuTarget) -> int:
+    return target.vector_bytes // widest_itemsize(pattern.stage.body)
+
+
+def is_worth_threads(pattern: Pattern, cycles: float) -> bool:
+    return cycles >= _THREAD_CYCLES or not all(dim.fixed for dim in pattern.spatial) and cycles >= _THREAD_CYCLES / 8
+
+
+def task_loops(loops: Sequence[tuple[str, int]], wanted: int = ENOUGH_TASKS) -> list[str]:
+    """The fewest outer loops, each given with its extent, that make enough tasks."""
+    chosen, tasks = [], 1
+    for name, extent in loops:
+        if tasks < wanted:
+            chosen.append(name)
+            tasks *= extent
+    return chosen
+
+
+def load_cycles(stride: int | None, lanes: int) -> float:
+    """To fill one vector from elements that lie `stride` apart."""
+    if stride is None:
+        return lanes
+    return 0.5 if abs(stride) <= 1 else min(1.0 * abs(stride), lanes)
+
+
+def memory_cycles(pattern: Pattern) -> float:
+    """To move each tensor once."""
+    arrays = {access.array for access in [pattern.store, *pattern.stage.reads] if isinstance(access, Read)}
+    return sum(pattern.elements(array) * array.dtype.itemsize for array in arrays) / BYTES_PER_CYCLE
+
+
+def sum_in_blocks(recipe: Recipe, pattern: Pattern, loops: Sequence[tuple[str, Dim]], long: int) -> list[str]:
+    """The reduction loops, with inner accumulators added if a float sum may have more than `long` terms."""
+    names = [name for name, _ in loops]
+    reduction, terms = pattern.stage.reduction, 1.0
+    for _, dim in loops:
+        terms *= dim.size if dim.fixed else float("inf")
+    if not reduction or reduction.kind != "sum" or not is_float(reduction.dtype) or terms <= long:
+        return names
+    inside = 1
+    for position, (name, dim) in reversed(list(enumerate(loops))):
+        if dim.fixed and inside * dim.size <= _LONGEST_SUM:
+            inside *= dim.size
+            continue
+        if inside * 4 > _LONGEST_SUM:
+            recipe.add(Accumulate(names[position + 1]))
+        else:
+            names[position : position + 1] = recipe.split(name, _LONGEST_SUM // inside, "guard", "block", "term")
+            recipe.add(Accumulate(names[position + 1]))
+        break
+    return names

@@ -1,0 +1,61 @@
+"""The sketch for reductions along dense rows: the lanes share the terms, and are combined at the end."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.dsl.expr import reads
+from tilewright.dsl.work import operations
+from tilewright.runtime.targets import CpuTarget
+from tilewright.schedules.cpu.common import (
+    ENOUGH_TASKS,
+    is_worth_threads,
+    lane_count,
+    load_cycles,
+    memory_cycles,
+    sum_in_blocks,
+    task_loops,
+)
+from tilewright.schedules.directives import SplitReduction, StageDirectives
+from tilewright.schedules.patterns import Pattern, size_of
+from tilewright.schedules.recipe import Recipe
+from tilewright.schedules.sketch import Choices, Sketch
+
+_FOLD_CYCLES = 12
+_SPLIT_TERMS = 2**17  # with fewer, threads would not pay for a second stage
+
+
+def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> Sketch | None:
+    stage, lanes = pattern.stage, lane_count(pattern, target)
+    if not stage.reduction or stage.reduction.kind not in ("sum", "prod", "max", "min") or not pattern.reducing:
+        return None
+    dims, sources = pattern.merged(pattern.reducing), reads(stage.reduction)
+    loads = {dim: sum(load_cycles(pattern.stride(read, dim), lanes) for read in sources) for dim in dims}
+    row = min(reversed(dims), key=lambda dim: (loads[dim] + 1) / min(dim.size, lanes))
+    others = [dim for dim in dims if dim is not row]
+    vector_count = -(-row.size // lanes)
+    each = size_of(others) * vector_count * (loads[row] + operations(stage.reduction) / 3) + _FOLD_CYCLES
+    cost = max(size_of(pattern.spatial) * (each + operations(stage.body)), memory_cycles(pattern))
+
+    def directives(choices: Choices) -> StageDirectives:
+        recipe = Recipe(stage)
+        longest = max(pattern.reducing, key=lambda dim: dim.size)
+        few = size_of(pattern.spatial) < 4 and all(dim.fixed for dim in pattern.spatial)
+        if few and not alone and size_of(dims) >= _SPLIT_TERMS and longest.size >= ENOUGH_TASKS:
+            return {stage.name: (SplitReduction(longest.var.name, ENOUGH_TASKS),)}
+        width = int(choices["vectors"]) * lanes
+        rolled = [(recipe.fuse(dim.names), dim) for dim in others]
+        vector = recipe.fuse(row.names)
+        if not row.fixed or row.size > width:
+            steps, vector = recipe.split(vector, width, "peel", "step", "lane")
+            rolled.append((steps, replace(row, size=-(-row.size // width))))
+        outer = [(dim.var.name, dim.size) for dim in pattern.spatial]
+        recipe.reorder([*[name for name, _ in outer], *sum_in_blocks(recipe, pattern, rolled, 1024), vector])
+        recipe.vectorize([vector])
+        if threads and is_worth_threads(pattern, cost):
+            recipe.parallel(task_loops(outer))
+        return {stage.name: recipe.finish()}
+
+    vectors = 4 if vector_count >= 8 and row.fixed else 2 if vector_count >= 2 else 1
+    space = tuple(count for count in (1, 2, 4) if count * lanes <= 256)
+    return Sketch("rows", {"vectors": space}, {"vectors": min(vectors, space[-1])}, cost, directives)

@@ -1,0 +1,67 @@
+"""Writes one stage's directives for a sketch, and makes up loop names that no axis has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from tilewright.dsl.stages import Stage
+from tilewright.schedules import directives as d
+
+
+class Recipe:
+    def __init__(self, stage: Stage) -> None:
+        self._directives: list[d.Directive] = []
+        self._order = [axis.var.name for axis in stage.axes + stage.reduce_axes]
+        self._names = set(self._order)
+
+    def add(self, *directives: d.Directive) -> None:
+        self._directives += directives
+
+    def finish(self) -> tuple[d.Directive, ...]:
+        return tuple(self._directives)
+
+    def _name(self, wanted: str) -> str:
+        while wanted in self._names:
+            wanted += "_"
+        self._names.add(wanted)
+        return wanted
+
+    def split(self, loop: str, by: int, tail: d.Tail, outer: str, inner: str) -> tuple[str, str]:
+        """The two new loops, whose names end in `outer` and `inner`."""
+        names = self._name(f"{loop}_{outer}"), self._name(f"{loop}_{inner}")
+        at = self._order.index(loop)
+        self._order[at : at + 1] = names
+        self.add(d.Split(loop, by, names, tail))
+        return names
+
+    def fuse(self, loops: Sequence[str]) -> str:
+        if len(loops) == 1:
+            return loops[0]
+        name = self._order[self._order.index(loops[0])] = self._name("_".join(loops))
+        self._order = [loop for loop in self._order if loop not in loops]
+        self.add(d.Fuse(tuple(loops), name))
+        return name
+
+    def reorder(self, loops: Iterable[str]) -> None:
+        """Put `loops` innermost, in this order. The rest stay outside them."""
+        inner = list(loops)
+        order = [loop for loop in self._order if loop not in inner] + inner
+        if order != self._order:
+            self._order = order
+            self.add(d.Reorder(tuple(order)))
+
+    def unroll(self, loops: Iterable[str]) -> None:
+        self.add(*map(d.Unroll, loops))
+
+    def vectorize(self, loops: Iterable[str]) -> None:
+        self.add(*map(d.Vectorize, loops))
+
+    def parallel(self, loops: Iterable[str]) -> None:
+        self.add(*map(d.Parallel, loops))
+
+    def partition(self, loops: Iterable[str]) -> None:
+        self.add(*map(d.Partition, loops))
+
+    def bind(self, loops: Iterable[str], to: Literal["group", "item"]) -> None:
+        self.add(*[d.Bind(loop, to) for loop in loops])

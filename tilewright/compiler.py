@@ -1,0 +1,144 @@
+"""`tw.compile`: find the schedule, consult the cache, and run the code generator only if it has to."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from tilewright.declare import Op, program_of
+from tilewright.dsl.errors import Error, ScheduleError, suggest, user_line
+from tilewright.dsl.fingerprint import contents
+from tilewright.dsl.stages import Graph, Stage
+from tilewright.dsl.tensors import Program
+from tilewright.runtime import cache as disk_cache
+from tilewright.runtime.artifact import Artifact, Signature
+from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.targets import CpuTarget, Target, resolve_target
+from tilewright.schedules import lookup
+from tilewright.schedules.directives import Inline, StageDirectives
+from tilewright.schedules.sketch import Sketch
+
+Precision = Literal["exact", "tf32"]
+
+
+def compile(
+    op: Op,
+    /,
+    *tensors: Any,
+    target: str = "cpu",
+    schedule: lookup.ScheduleArgument = None,
+    precision: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **attributes: Any,
+) -> Kernel:
+    """Build a kernel for `op`. Each tensor is a `tw.spec`, an example array, a `tw.const`, or None if optional.
+
+    `schedule` is a file or a `tw.Schedule`. `precision="tf32"` lets float32 products use a GPU's tensor cores.
+    """
+    check_options(options)
+    program = program_of(op, *tensors, **attributes)
+    return compile_traced(program, resolve_target(target), schedule, as_precision(precision))
+
+
+def check_options(options: Mapping[str, Any] | None) -> None:
+    if options:
+        raise Error(f"unknown options {options!r}: this release has none", user_line())
+
+
+def as_precision(given: str | None) -> Precision:
+    if given not in (None, "exact", "tf32"):
+        raise Error(f"unknown precision {given!r}. {suggest(given, ('exact', 'tf32'))}", user_line())
+    return "tf32" if given == "tf32" else "exact"
+
+
+def compile_traced(program: Program, target: Target, schedule: lookup.ScheduleArgument, precision: Precision) -> Kernel:
+    directives, origin = lookup.find(program, target, precision, schedule)
+    try:
+        return compile_program(program, target, directives, origin, precision)
+    except ScheduleError as error:
+        if not origin.startswith(("tuned result", "shipped schedule")):
+            raise
+        lookup.warn(f"the {origin} no longer fits {program.name}, so the default schedule is used: {error}")
+        return compile_program(program, target, {}, lookup.DEFAULT_ORIGIN, precision)
+
+
+def signature_of(program: Program) -> Signature:
+    return Signature(
+        program.name,
+        tuple(array.name for array in program.inputs),
+        program.input_specs,
+        tuple(array.name for array in program.outputs),
+        program.output_specs,
+        program.returns_tuple,
+        program.sizes,
+        program.requirements,
+        program.attributes,
+    )
+
+
+def graph_of(program: Program, directives: StageDirectives, precision: str = "exact") -> Graph:
+    from tilewright.codegen.normalise import normalise
+    from tilewright.codegen.pipeline import allow_deep_expressions
+
+    allow_deep_expressions()
+    keep = [name for name, listed in directives.items() if listed != (Inline(True),)]
+    return normalise(program, keep, as_precision(precision))
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    """Of the compiler's own source and LLVM's version, so that no change to either can meet a stale kernel."""
+    import llvmlite
+
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for layer in ("dsl", "runtime", "schedules", "codegen"):
+        for path in sorted((Path(__file__).parent / layer).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def compile_program(
+    program: Program,
+    target: Target,
+    directives: StageDirectives,
+    origin: str,
+    precision: str = "exact",
+    cache: bool = True,
+) -> Kernel:
+    signature = signature_of(program)
+    graph = functools.cache(lambda: graph_of(program, directives, precision))
+    hardware = [sorted(value) if isinstance(value, frozenset) else value for value in vars(target).values()]
+    identity = repr((_compiler_digest(), contents(program), hardware, dict(directives), precision)) if cache else ""
+
+    def artifact(strided: bool) -> Artifact:
+        key = hashlib.sha256(f"{identity} {strided}".encode()).hexdigest()
+        found = disk_cache.fetch(key) if cache else None
+        if found:
+            return replace(found, signature=signature, schedule_origin=origin)
+        from tilewright.codegen.pipeline import build
+
+        built = build(graph(), signature, target, directives, origin, strided)
+        if cache:
+            disk_cache.store(key, built)
+        return built
+
+    def source(kind: str) -> str:
+        from tilewright.codegen.pipeline import print_ir
+
+        return print_ir(graph(), signature, target, directives)
+
+    has_strides = isinstance(target, CpuTarget) and any(x.ndim > 1 for x in signature.inputs + signature.outputs)
+    return Kernel(artifact(False), strided=(lambda: artifact(True)) if has_strides else None, source=source)
+
+
+def tunable(
+    program: Program, target: Target, precision: str = "exact", typical: Mapping[str, int] | None = None
+) -> list[tuple[Stage, list[Sketch]]]:
+    """Each stage that is computed whole, with the ways to compute it; the default scheduler's pick comes first."""
+    from tilewright.schedules.default import survey
+
+    return survey(replace(graph_of(program, {}, precision), typical=dict(typical or {})), target, {})
