@@ -14,6 +14,7 @@ as uint8. After `legalise`, a `Call` is one of:
     lt le eq ne            only ne holds for NaN
     div abs sqrt floor ceil rint, and fma (a * b + c, fused where that is fast)
     exp log tanh erf sin cos pow fmod    only those that the target's own library serves
+    mma                    NVIDIA's mma.sync on a warp's fragments: 4 lanes of totals, then those of both operands
     scale                  a * 2**b, for 16 lanes of float32 on AVX-512
 
 float16 is only moved, selected and cast to and from float32. Nothing is cast to bool.
@@ -41,8 +42,7 @@ Memory: TypeAlias = Literal["input", "output", "constant", "image", "scratch", "
 class Buffer:
     """Flat storage. `position` says which, or where, by kind of memory:
 
-    input, output, constant, image   the place in the call's list of buffers; an image is a constant in an image2d_t,
-                                     loaded four aligned lanes at a time
+    input, output, constant, image   the place in the call's list of buffers; an image is a constant in an image2d_t
     scratch    CPU: a byte offset into shared scratch. OpenCL: the place in the list of buffers
     worker     CPU only: a byte offset into the running worker's scratch (worker 0 outside parallel loops)
     local      OpenCL only: shared by the work-group, of constant size

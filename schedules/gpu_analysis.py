@@ -22,6 +22,7 @@ from tilewright.schedules import directives as d
 
 ACCESS_BYTES = 16  # the widest load or store of one work-item
 WARP = 32
+TENSOR_CORE_CAPABILITY = 80  # the first NVIDIA generation with both instructions that we use
 # For each compute unit, roughly as on a large GPU. They only rank sketches.
 _OPERATIONS_PER_SECOND, _BYTES_PER_SECOND, _BUSY_ITEMS = 2e11, 2.2e10, 256
 

@@ -25,8 +25,9 @@ _MOST_POINTS = 128  # in a block; beyond that, accumulators spill
 _MOST_STATEMENTS = 1500
 
 
-def point_sketches(profile: Profile) -> list[Sketch]:
-    return [_scatter(profile) if profile.stage.combine or not profile.axes else _Points(profile).sketch()]
+def point_sketch(profile: Profile) -> Sketch:
+    spreads = not profile.stage.combine and len(profile.axes) > len(profile.phases)
+    return _Points(profile).sketch() if spreads else _single_points(profile)
 
 
 def _group_sizes(profile: Profile) -> tuple[tuple[int, ...], int]:
@@ -34,8 +35,8 @@ def _group_sizes(profile: Profile) -> tuple[tuple[int, ...], int]:
     return sizes, min(128 if profile.target.is_gpu else 32, sizes[-1])
 
 
-def _scatter(profile: Profile) -> Sketch:
-    """Only points that cannot meet go to different work-items."""
+def _single_points(profile: Profile) -> Sketch:
+    """One point for each item. In a scatter, only points that cannot meet go to different work-items."""
     stage = profile.stage
     spread = [axis for axis in profile.axes if axis.var in disjoint_axes(stage)]
 
@@ -167,8 +168,6 @@ class _Points:
         return points == 1 == statements or points <= _MOST_POINTS and statements * weight <= _MOST_STATEMENTS * share
 
     def sketch(self) -> Sketch:
-        if not self.axes:
-            return _scatter(self.profile)
         profile = self.profile
         sizes, usual = _group_sizes(profile)
         space = {"items": sizes, "lanes": tuple(n for n in (1, 2, 4, 8, 16) if n <= max(2 * self.widest, 4))}

@@ -28,7 +28,7 @@ class Access:
     def load(self, name: str) -> Lanes:
         writer = self._writer
         if self._address.buffer.memory == "image":
-            return [lane for first in range(0, len(self._conds), 4) for lane in self._texel(first, name)]
+            return [lane for run, _ in self._runs() for lane in self._from_image(run, name)]
         loaded = []
         for run, aligned in self._runs():
             kind = self._type + (str(len(run)) if len(run) > 1 else "")
@@ -52,25 +52,30 @@ class Access:
                     for lane in run:
                         writer.do(f"if ({self._conds[lane]}) {self._element(lane)} = {value[lane]};")
 
-    def pointer(self, lane: int = 0) -> str:
+    def _place(self, lane: int) -> tuple[str, int]:
         gathers = len(self._bases) > 1
-        displacement = self._address.displacement + (0 if gathers else lane)
-        return f"{self._start} + {self._bases[lane * gathers]}" + (f" + {displacement}" if displacement else "")
+        return self._bases[lane * gathers], self._address.displacement + (0 if gathers else lane)
+
+    def _pointer(self, lane: int) -> str:
+        base, displacement = self._place(lane)
+        return f"{self._start} + {base}" + (f" + {displacement}" if displacement else "")
 
     def _element(self, lane: int) -> str:
-        return f"*({self.pointer(lane)})"
+        return f"*({self._pointer(lane)})"
 
     def _runs(self) -> Iterator[tuple[range, bool]]:
         """The lanes that move together, and whether they are aligned to their size."""
         buffer = self._address.buffer
         widest = 1 if buffer.memory == "private" or len(self._bases) > 1 else _WIDEST_BYTES // buffer.dtype.itemsize
+        in_image = buffer.memory == "image"
+        widest = min(widest, 4) if in_image else widest
         first = 0
         while first < len(self._conds):
             count = min(widest, 1 << (len(self._conds) - first).bit_length() - 1)
             while count > 1 and "false" in self._conds[first : first + count]:
                 count //= 2
             alignment = math.gcd(self._address.multiple, first, count)
-            if alignment > 1 or len(set(self._conds[first : first + count])) > 1:
+            if alignment > 1 or in_image or len(set(self._conds[first : first + count])) > 1:
                 count = alignment
             yield range(first, first + count), count == alignment
             first += count
@@ -79,13 +84,13 @@ class Access:
         """The run as one object, and its type. Compilers split vectors of over four lanes, so those go as words."""
         buffer = self._address.buffer
         kind = f"{self._type}{len(run)}" if len(run) <= 4 else f"uint{len(run) * buffer.dtype.itemsize // 4}"
-        return f"*({'__local' if buffer.memory == 'local' else '__global'} {kind} *)({self.pointer(run.start)})", kind
+        return f"*({'__local' if buffer.memory == 'local' else '__global'} {kind} *)({self._pointer(run.start)})", kind
 
     def _read(self, run: range, aligned: bool) -> str:
         if len(run) == 1:
             return self._element(run.start)
         if not aligned:
-            return f"vload{len(run)}(0, {self.pointer(run.start)})"
+            return f"vload{len(run)}(0, {self._pointer(run.start)})"
         place = self._aligned(run)[0]
         return place if len(run) <= 4 else f"as_{self._type}{len(run)}({place})"
 
@@ -94,17 +99,23 @@ class Access:
             return f"{self._element(run.start)} = {value[run.start]};"
         vector = f"({self._type}{len(run)})({', '.join(value[run.start : run.stop])})"
         if not aligned:
-            return f"vstore{len(run)}({vector}, 0, {self.pointer(run.start)});"
+            return f"vstore{len(run)}({vector}, 0, {self._pointer(run.start)});"
         place, kind = self._aligned(run)
         return f"{place} = {vector if len(run) <= 4 else f'as_{kind}({vector})'};"
 
-    def _texel(self, first: int, name: str) -> Lanes:
+    def _from_image(self, run: range, name: str) -> Lanes:
+        """The run lies in one texel. An image may be read anywhere, so masks apply only afterwards."""
         writer = self._writer
-        texel = writer.declare("uint", f"({self._bases[0]} + {self._address.displacement + first}) >> 2", "texel")
-        place = f"(int2)({texel} % {IMAGE_WIDTH}, {texel} / {IMAGE_WIDTH})"
-        vector = writer.declare("float4", f"read_imagef({self._start}, tw_sampler, {place})", name)
+        base, displacement = self._place(run.start)
+        offset = writer.declare("uint", f"{base} + {displacement}", "offset")
+        place = f"(int2)({offset} / 4 % {IMAGE_WIDTH}, {offset} / {4 * IMAGE_WIDTH})"
+        texel = writer.declare("float4", f"read_imagef({self._start}, tw_sampler, {place})", name)
         narrow = "tw_narrow" if self._address.buffer.dtype == FLOAT16 else ""
-        return [
-            writer.declare(self._type, f"{cond} ? {narrow}({vector}.s{lane}) : 0", name)
-            for lane, cond in enumerate(self._conds[first : first + 4])
-        ]
+        lanes = []
+        for lane, cond in enumerate(self._conds[run.start : run.stop]):
+            choices = [
+                f"{offset} % 4 == {first} ? {texel}.s{first + lane} : " for first in range(0, 4 - len(run), len(run))
+            ]
+            value = f"{narrow}({''.join(choices)}{texel}.s{4 - len(run) + lane})"
+            lanes.append(writer.declare(self._type, value if cond == "true" else f"{cond} ? {value} : 0", name))
+        return lanes

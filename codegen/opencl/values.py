@@ -112,10 +112,27 @@ class Writer:
             known = constant_lanes(node)
             assert known, node
             return [self._literal(number, node.dtype) for number in known]
+        if isinstance(node, Call) and node.op == "mma":
+            return self._mma(node.args[1].dtype, *operands)
         kind = self.type_of(node.dtype)
         lanes = list(zip(*[operand * (node.lanes // len(operand)) for operand in operands], strict=True))
         names = {args: self.declare(kind, self._operation(node, *args)) for args in dict.fromkeys(lanes)}
         return [names[args] for args in lanes]
+
+    def _mma(self, dtype: DType, totals: Lanes, *fragments: Lanes) -> Lanes:
+        lanes = list(itertools.chain(*fragments))
+        if dtype == FLOAT16:
+            shape, lanes = (
+                "m16n8k16.row.col.f32.f16.f16.f32",
+                list(map("(ushort2)({}, {})".format, lanes[::2], lanes[1::2])),
+            )
+        else:
+            shape = "m16n8k8.row.col.f32.tf32.tf32.f32"
+        results = [self.declare("float", total, "total") for total in totals]
+        outputs, inputs = ", ".join(f'"+f"({x})' for x in results), ", ".join(f'"r"(as_uint({x}))' for x in lanes)
+        registers = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
+        self.do(f'asm volatile("mma.sync.aligned.{shape} {registers};" : {outputs} : {inputs});')
+        return results
 
     def _literal(self, number: Any, dtype: DType) -> str:
         kind = self.type_of(dtype)

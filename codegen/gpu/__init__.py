@@ -1,0 +1,1 @@
+"""What work-groups add to lowering: shared operands, reductions across items, barriers, tensor cores, wide accesses."""

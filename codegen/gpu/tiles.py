@@ -1,0 +1,102 @@
+"""An operand's tile in local memory: how it is laid out, and how the work-group's items divide the copying."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.gpu.together import flat_index, in_loops
+from tilewright.codegen.lower.loops import Loop, Loops
+from tilewright.codegen.lower.nest import Assign, Declare, Local, Nest, Shared, When
+from tilewright.codegen.lower.storage import dense_strides
+from tilewright.dsl.conditions import less
+from tilewright.dsl.errors import ScheduleError
+from tilewright.dsl.expr import Read, reads, substitute
+from tilewright.dsl.index import ZERO, Index, Var, as_index, evaluate_index, fresh_var, substitute_index
+from tilewright.dsl.limits import MAX_UNROLLED_STATEMENTS
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.simplify import simplify_index
+from tilewright.dsl.work import ASSUMED_SIZE
+from tilewright.schedules.directives import Share
+
+_ACCESS_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`value` at each iteration of `loops` lies in `array[half, offset]`."""
+
+    value: Expr
+    loops: Sequence[Loop]
+    array: Shared
+    half: Index
+    offset: Index
+
+    @property
+    def element(self) -> Read:
+        return Read(self.array, (self.half, self.offset))
+
+
+def lay_out(value: Expr, share: Share, moving: Sequence[Loop], loops: Loops, half: Index) -> Tile:
+    """`moving` are the loops that run, or that tell items apart, within one iteration of the directive's loop."""
+    layout = [loops.find(name) for name in share.layout]
+    for loop in layout:
+        if loop not in moving or layout.count(loop) > 1:
+            raise ScheduleError(
+                f"the layout names work-item loops and those inside `at`, once each, but has {loop.name!r}"
+            )
+    if not 0 <= share.pad <= 1024:
+        raise ScheduleError(f"pad is a number of elements from 0 to 1024, not {share.pad}")
+    used = [loop for loop in [each for each in moving if each not in layout] + layout if loop.var in value.variables]
+    offset, size = ZERO, 1
+    for loop in reversed(used):
+        if loop.extent.terms:
+            raise ScheduleError(
+                f"local memory has a fixed size, but {loop.name!r} has the extent {loop.extent}: split it"
+            )
+        size += share.pad if loop in layout[:1] else 0
+        offset, size = offset + loop.var.index * size, size * loop.extent.offset
+    shape = as_index(1 + share.double), as_index(size + -size % (_ACCESS_BYTES // value.dtype.itemsize))
+    return Tile(value, used, Shared(f"{share.tensor}_tile", shape, value.dtype, True), half, offset)
+
+
+def copy_steps(tile: Tile, items: Sequence[Loop], loops: Loops) -> tuple[Nest, Nest]:
+    """Statements that load each item's part of the tile into registers, and those that store it from there.
+
+    Consecutive items take consecutive runs of the source, so that their loads coalesce.
+    """
+    source = reads(tile.value)[0]
+    strides = zip(source.static or (), dense_strides(source.array.shape), strict=True)
+    address = simplify_index(sum((index * stride for index, stride in strides), ZERO), loops.inside)
+    order = sorted(tile.loops, key=lambda loop: -_step(address, loop.var))
+    size, group_size = (math.prod(loop.extent.offset for loop in each) for each in (order, items))
+    width = 1
+    if order and address.stride(order[-1].var) == 1:
+        others = [k for atom, k in address.terms if atom is not order[-1].var]
+        widest = _ACCESS_BYTES // min(source.dtype.itemsize, tile.value.dtype.itemsize)
+        width = math.gcd(widest, order[-1].extent.offset, address.offset, *others)
+    turns = math.ceil(size / width / group_size)
+    if turns * width > MAX_UNROLLED_STATEMENTS // 16:
+        raise ScheduleError(f"each work-item would copy {turns * width} elements: use more items or a smaller tile")
+    turn = Loop(fresh_var("turn"), as_index(turns), False, (), "unroll")
+    lane = Loop(fresh_var("lane"), as_index(width), False, (), "unroll")
+    run = flat_index([turn, *items])
+    wanted, values = less(run, size // width), {}
+    for loop in reversed(order):
+        extent = loop.extent // width if loop is order[-1] else loop.extent
+        values[loop.var], run = run % extent, run // extent
+    if order:
+        values[order[-1].var] = values[order[-1].var] * width + lane.var.index
+    held = Local(f"{source.array.name}_held", (turn.extent, lane.extent), tile.value.dtype, True)
+    at = turn.var.index, lane.var.index
+    load = Assign(held, at, substitute(tile.value, values))
+    store = Assign(tile.array, (tile.half, substitute_index(tile.offset, values)), Read(held, at))
+    loading, storing = (in_loops([turn], (When(wanted, in_loops([lane], (step,))),)) for step in (load, store))
+    return (Declare(held), *loading), storing
+
+
+def _step(address: Index, var: Var) -> int:
+    """How far the first step of `var` moves the address."""
+    origin = {each: ASSUMED_SIZE if each.is_size else 0 for each in address.variables}
+    return abs(evaluate_index(address, origin | {var: 1}) - evaluate_index(address, origin))
