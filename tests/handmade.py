@@ -119,6 +119,10 @@ __kernel void scale(__global const float *flipped, GAIN_TYPE gain, __global floa
 """
 
 
+def data(*shape):
+    return np.arange(100, 100 + np.prod(shape, dtype=int), dtype=np.float32).reshape(shape)
+
+
 def mirrored(x):
     return x[:, ::-1] * np.float32(GAIN)
 

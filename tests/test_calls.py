@@ -15,17 +15,13 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
-from tests.handmade import FAILURE, H, W, mirror, mirror_artifact, mirrored
+from tests.handmade import FAILURE, H, W, data, mirror, mirror_artifact, mirrored
 from tilewright.dsl.index import as_index
 from tilewright.runtime import cpu
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.memory import overlaps_itself
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def data(*shape):
-    return np.arange(100, 100 + np.prod(shape, dtype=int), dtype=np.float32).reshape(shape)
 
 
 def unaligned(array):
