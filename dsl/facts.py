@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
 from tilewright.dsl.conditions import AllOf, AnyOf, IsZero, NonNegative, NonZero, conjuncts, non_negative
@@ -24,6 +25,7 @@ from tilewright.dsl.index import (
     factors_of,
     product,
 )
+from tilewright.dsl.samples import Samples
 
 Bound: TypeAlias = Any  # an int, or an infinity
 Interval: TypeAlias = tuple[Bound, Bound]
@@ -42,11 +44,13 @@ class Facts:
         self._intervals: dict[Atom, Interval] = {}
         self._proofs: dict[Index, bool] = {}
         self._steps = 0
+        self._sample: Callable[[], Samples] = Samples
         self.simplified: dict[Any, Any] = {}  # the simplifier's cache
 
     def over(self, axes: Iterable[Axis]) -> Facts:
         """The facts inside loops over `axes`."""
-        facts = self._copy()
+        facts, axes = self._copy(), tuple(axes)
+        facts._sample = lambda: reduce(Samples.over, axes, self._samples)
         for var, extent in axes:
             facts._limits[var] = (0, INF)
             facts._learn(extent - 1 - var.index)
@@ -62,6 +66,7 @@ class Facts:
             return self
         facts = self._copy()
         facts._assumed = self._assumed.union(parts)
+        facts._sample = lambda: self._samples.where(self._samples.holds(cond))
         for part in parts:
             if isinstance(part, NonNegative | IsZero):
                 facts._learn(part.index)
@@ -73,6 +78,11 @@ class Facts:
                     if facts.non_negative(signed):
                         facts._learn(signed - 1)
         return facts
+
+    @cached_property
+    def _samples(self) -> Samples:
+        """Points that meet all the facts."""
+        return self._sample()
 
     def _copy(self) -> Facts:
         facts = Facts()
@@ -182,6 +192,8 @@ class Facts:
         if hi < 0 or not depth or self._steps < 0:
             return False
         if not self._relations and all(isinstance(atom, Var) for atom, _ in goal.terms):
+            return False
+        if self._samples.refute(goal):
             return False
         if any(self.interval(goal - fact)[0] >= 0 for fact in self._relations if fact.variables & goal.variables):
             return True

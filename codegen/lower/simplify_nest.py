@@ -65,26 +65,36 @@ def _repeat(loop: Repeat, facts: Facts, lanes: frozenset[Var]) -> Nest:
             others = all_of(cond for cond in conjuncts(static) if cond not in limits)
             body, bounds = (When(call("and", others, data), body[0].body),), all_of([bounds, *limits])
     inside = inside.assume(bounds)
-    for guard in loop.peel:
-        body = _version(body, _interior(body, loop.var, inside, lanes, simplify_cond(guard, inside)), inside)
+    for guard in loop.peel if loop.var not in loop.partition else ():
+        body = _version(body, _interior(body, loop.var, inside, lanes, simplify_cond(guard, inside)), inside, body)
     for var in reversed(loop.partition):
-        body = _version(body, _interior(simplify_nest(body, inside, lanes), var, inside, lanes), inside)
+        body = _version(body, _interior(simplify_nest(body, inside, lanes), var, inside, lanes), inside, _whole(body))
     body = simplify_nest(body, inside, lanes)
     if not body or loop.extent.constant == 1 and loop.kind in ("serial", "unroll"):
         return body
     return (replace(loop, start=start, stop=stop, body=body, bounds=bounds, partition=(), peel=()),)
 
 
-def _version(body: Nest, interior: Cond, facts: Facts) -> Nest:
+def _whole(nest: Nest) -> Nest:
+    """Without further partitions: in a border they would multiply the code for little gain."""
+    return tuple(
+        replace(node, body=_whole(node.body), partition=()) if isinstance(node, Repeat)
+        else When(node.cond, _whole(node.body), _whole(node.otherwise)) if isinstance(node, When)
+        else node
+        for node in nest
+    )  # fmt: skip
+
+
+def _version(body: Nest, interior: Cond, facts: Facts, border: Nest) -> Nest:
     """`body` once for the interior and again for the border; a border of one iteration gets a copy to itself."""
     if interior is TRUE:
         return body
     parts = conjuncts(interior)
     single = [part for part in parts if _fixes_a_loop(negate(part), facts)]
     rest = all_of(part for part in parts if part not in single)
-    versioned: Nest = body if rest is TRUE else (When(rest, body, body),)
+    versioned: Nest = body if rest is TRUE else (When(rest, body, border),)
     for part in single:
-        versioned = (When(part, versioned, body),)
+        versioned = (When(part, versioned, border),)
     return versioned
 
 
