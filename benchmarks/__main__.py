@@ -17,10 +17,9 @@ from benchmarks.generator import generated_rows
 from benchmarks.timing import keep_freed_memory
 from benchmarks.workloads import Row, call_of, data_of, listed_rows
 from tilewright.dsl.errors import suggest
-from tilewright.runtime.support import thread_count
 from tilewright.runtime.targets import resolve_target
 from tilewright.schedules.lookup import shipped_path
-from tilewright.tuning.roofline import hardware_name
+from tilewright.tuning.roofline import describe_hardware
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,7 +97,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return _tune(rows, arguments)
     keep_freed_memory()
     target, effort = resolve_target("cpu"), cpu.QUICK if arguments.quick else cpu.FULL
-    machine = f"{hardware_name(target)} ({target.family}), {thread_count()} threads"
+    machine = f"{describe_hardware(target)}, {target.family}"
     versions = {} if arguments.no_peers or arguments.extras else peers.installed()
     print("; ".join([machine, *(f"{name} {version}" for name, version in versions.items())]), end="\n\n")
     if not (versions or arguments.no_peers or arguments.extras):

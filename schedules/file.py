@@ -130,7 +130,8 @@ def _entry(table: Table) -> Entry:
 
 def parse_schedules(text: str, source: str = "<schedule>") -> list[Entry]:
     document = parse_toml(text, source)
-    document.require_version(VERSION, "schedule file")
+    if document:  # a file that has only just been made holds nothing to misread
+        document.require_version(VERSION, "schedule file")
     entries: dict[tuple[str, Match], Entry] = {}
     for entry in map(_entry, document.with_keys(("version", "schedule"), "a schedule file").tables("schedule")):
         first = entries.setdefault((entry.op, entry.match), entry)

@@ -116,9 +116,9 @@ def _no_entry(path: str | os.PathLike[str], entries: list[Entry], name: str, wan
 
 
 def find_entry(
-    program: Program, target: Target, precision: str, schedule: ScheduleArgument
+    program: Program, target: Target, precision: str, schedule: ScheduleArgument, *, quiet: bool = False
 ) -> tuple[Entry | None, str]:
-    """The entry that applies, if any, and its origin in words."""
+    """The entry that applies, if any, and its origin in words. With `quiet`, the file `schedule` need not have one."""
     if isinstance(schedule, Schedule):
         return Entry(program.name, directives_of(schedule)), "tw.Schedule"
     places: list[tuple[str, str | os.PathLike[str], list[Entry]]] = []
@@ -140,7 +140,7 @@ def find_entry(
             warn(f"{stale.where}: {program.name} has changed since this entry was tuned, so it is not used: tune again")
         if best:
             return best, f"{kind} for {target.family}" if kind == "shipped schedule" else f"{kind} {best.where}"
-        if source is schedule and not stale:
+        if source is schedule and not stale and not quiet:
             warn(_no_entry(source, entries, program.name, wanted))
     return None, DEFAULT_ORIGIN
 

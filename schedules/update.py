@@ -62,11 +62,17 @@ def _updated(path: Path, entry: Entry) -> bytes:
 
 
 def check_writable(path: Path) -> None:
-    """Raise now what `write_entry` would raise later."""
+    """For long work, which should not find out at its end that there is nowhere to put the result."""
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
-    if not os.access(nearest, os.W_OK) or nearest != path and not nearest.is_dir():
-        cause = "read-only" if nearest == path or nearest.is_dir() else "not a folder"
-        raise Error(f"cannot write the schedule file {path}: {nearest} is {cause}")
+    if nearest.is_dir() == (nearest is path):
+        raise Error(f"cannot write {path}: {'it is' if nearest is path else f'{nearest} is not'} a folder")
+    if not os.access(nearest, os.W_OK):
+        raise Error(f"cannot write {path}: {nearest} is read-only")
+
+
+def check_updatable(path: Path) -> None:
+    """Raise now what `write_entry` would raise later."""
+    check_writable(path)
     _updated(path, Entry("", {}))
 
 

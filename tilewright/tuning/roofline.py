@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.runtime.cpus import host_cpu
 from tilewright.runtime.llvm import compile_ir, load_object
+from tilewright.runtime.support import thread_count
 from tilewright.runtime.targets import CpuTarget, OpenClTarget, Target
 
 _CHAINS = 12  # independent sums: enough to hide the latency of two FMA units, and few enough for 16 registers
@@ -37,14 +39,15 @@ __kernel void copy(__global float4 *data) {{ data[get_global_size(0) + get_globa
 """
 
 
-def hardware_name(target: Target) -> str:
-    """The model of the device, or of the CPU that this process runs on."""
+def describe_hardware(target: Target) -> str:
+    """What would run code for `target` in this process. Times are comparable where this is the same."""
     if isinstance(target, OpenClTarget):
-        return target.device
+        return f"{target.device}, driver {target.driver}"
+    model, threads = host_cpu().cpu, thread_count()
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return target.cpu
+            model = found[1]
+    return f"{model}, {threads} thread{'s' * (threads > 1)}"
 
 
 def _loops(target: CpuTarget) -> str:

@@ -1,0 +1,237 @@
+"""The commands that make, run and inspect kernels."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import statistics
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tilewright.cli import options as shared
+from tilewright.dsl.errors import Error, suggest
+
+if TYPE_CHECKING:
+    from tilewright.cli.parsing import Tensor
+    from tilewright.runtime.artifact import Artifact
+    from tilewright.runtime.kernel import Kernel
+
+Texts = list[str] | None
+
+
+def _is_kernel_file(name: str) -> bool:
+    if name.lower().endswith((".onnx", ".py")) or ".py:" in name:
+        return False
+    return name.lower().endswith(".twk") or os.sep in name or os.path.isfile(name)
+
+
+def _refuse_compiling(name: str, **given: object) -> None:
+    for option in (option for option, value in given.items() if value):
+        raise Error(f"{name} is already compiled, so --{option} does not apply: use it with `tilewright build`")
+
+
+def _compile(
+    op: str,
+    texts: tuple[Texts, Texts, Texts],
+    targets: list[str],
+    schedule: Path | None,
+    precision: str | None,
+    *,
+    made_up_constants: bool,
+) -> list[Kernel]:
+    from tilewright.cli.request import Request
+    from tilewright.compiler import as_precision, compile_traced
+    from tilewright.runtime.targets import resolve_target
+
+    resolved = dict.fromkeys(map(resolve_target, targets))
+    program = Request.of(op, *texts).program(made_up_constants=made_up_constants)
+    return [compile_traced(program, target, schedule, as_precision(precision)) for target in resolved]
+
+
+def _runnable(
+    name: str,
+    texts: tuple[Texts, Texts, Texts],
+    target: str | None,
+    schedule: Path | None,
+    precision: str | None,
+    *,
+    made_up_constants: bool,
+) -> tuple[Kernel, dict[str, Tensor | None]]:
+    """A kernel, and what --arg gave for each of its inputs."""
+    from tilewright.cli.parsing import pairs, read_tensors
+    from tilewright.runtime.kernel import artifact_of
+    from tilewright.runtime.kernel_file import load
+
+    if _is_kernel_file(name):
+        _refuse_compiling(name, const=texts[1], set=texts[2], target=target, schedule=schedule, precision=precision)
+        kernel = load(name)
+    else:
+        (kernel,) = _compile(name, texts, [target or "cpu"], schedule, precision, made_up_constants=made_up_constants)
+    names, given = artifact_of(kernel).signature.input_names, read_tensors(pairs(texts[0], "--arg"))
+    for unknown in given.keys() - names:
+        raise Error(f"{kernel.name} has no input {unknown!r}. {suggest(unknown, names)}")
+    return kernel, {name: given.get(name) for name in names}
+
+
+def build(
+    op: Annotated[str, Argument(metavar="OP", help=f"{shared.OP_HELP}.")],
+    args: shared.Args = None,
+    consts: shared.Consts = None,
+    sets: shared.Sets = None,
+    targets: Annotated[
+        list[str] | None, Option("--target", metavar="NAME", help="Default: cpu. With several, loading picks the best.")
+    ] = None,
+    schedule: shared.ScheduleFile = None,
+    precision: shared.Precision = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Default: the op's name + .twk")
+    ] = None,
+) -> None:
+    """Compile an op into a kernel file."""
+    from tilewright.runtime.kernel import artifact_of
+    from tilewright.runtime.kernel_file import save_variants
+
+    kernels = _compile(op, (args, consts, sets), targets or ["cpu"], schedule, precision, made_up_constants=False)
+    output = output or Path(f"{kernels[0].name.replace(os.sep, '_')}.twk")
+    save_variants(output, kernels)
+    print(artifact_of(kernels[0]).signature)
+    for kernel in kernels:
+        print(f"  {kernel.target}: {artifact_of(kernel).schedule_origin}")
+    print(f"wrote {output}")
+
+
+def _save_arrays(arrays: dict[str, Any], paths: list[Path]) -> None:
+    import numpy as np
+
+    from tilewright.runtime.files import write_atomically
+
+    together = len(paths) == 1 and paths[0].suffix.lower() == ".npz"
+    if not together and len(set(paths)) != len(arrays):
+        raise Error(f"the results are {', '.join(arrays)}: give one --output for each, or a single .npz file")
+    for path, array in zip(paths, arrays.values(), strict=False):
+        content = io.BytesIO()
+        np.savez(content, **arrays) if together else np.save(content, array)
+        write_atomically(path, content.getvalue())
+        print(f"wrote {path}")
+
+
+def run(
+    kernel: shared.OpOrKernel,
+    args: Annotated[list[str] | None, Option("--arg", metavar="NAME=FILE.npy", help="An input.")] = None,
+    outputs: Annotated[
+        list[Path] | None, Option("--output", "-o", metavar="FILE", help="A .npy file for each result, or one .npz.")
+    ] = None,
+    sizes: shared.Sizes = None,
+    consts: shared.Consts = None,
+    sets: shared.Sets = None,
+    target: shared.TargetName = None,
+    schedule: shared.ScheduleFile = None,
+    precision: shared.Precision = None,
+) -> None:
+    """Run a kernel on .npy files. Without --output, the results are printed."""
+    from tilewright.cli.parsing import parse_sizes
+    from tilewright.runtime.kernel import artifact_of
+
+    loaded, given = _runnable(kernel, (args, consts, sets), target, schedule, precision, made_up_constants=False)
+    for name, tensor in given.items():
+        if tensor is None or tensor.data is None:
+            raise Error(f"{loaded.name} needs the values of {name}: give --arg {name}=FILE.npy")
+    result = loaded(*[tensor.data for tensor in given.values() if tensor], sizes=parse_sizes(sizes))
+    names = artifact_of(loaded).signature.output_names
+    arrays = dict(zip(names, result if isinstance(result, tuple) else [result], strict=True))
+    for name, array in arrays.items():
+        print(f"{name}: {array.dtype}{list(array.shape)}" + ("" if outputs else f"\n{array}"))
+    if outputs:
+        _save_arrays(arrays, outputs)
+
+
+def _print_artifact(artifact: Artifact) -> None:
+    target, constants = artifact.code.target, artifact.constants
+    print(f"\ntarget: {target.name}" + (f" ({target.family})" if target.family != target.name else ""))
+    if constants:
+        print(f"constants: {len(constants)}, {sum(constant.nbytes for constant in constants):,} bytes")
+    print(f"schedule: {artifact.schedule_origin}\n\n{artifact.schedule.rstrip()}")
+
+
+def show(
+    kernel: shared.OpOrKernel,
+    source: Annotated[
+        str | None, Option(metavar="KIND", help="Print only this: axes, schedule, loops, ir, llvm, asm or opencl.")
+    ] = None,
+    args: shared.Args = None,
+    consts: shared.Consts = None,
+    sets: shared.Sets = None,
+    target: shared.TargetName = None,
+    schedule: shared.ScheduleFile = None,
+    precision: shared.Precision = None,
+) -> None:
+    """Print a kernel's signature, targets and schedules, or its code."""
+    from tilewright.runtime.kernel import Kernel, artifact_of
+    from tilewright.runtime.kernel_file import describe
+
+    version = None
+    if _is_kernel_file(kernel):
+        _refuse_compiling(kernel, arg=args, const=consts, set=sets, schedule=schedule, precision=precision)
+        description = describe(kernel)
+        version, variants = description.format_version, {each.code.target.name: each for each in description.artifacts}
+        kernels = [Kernel(each) for name, each in variants.items() if name.lower().startswith((target or "").lower())]
+        if not kernels:
+            raise Error(f"{kernel} holds no code for {target}. {suggest(target, variants)}")
+    else:
+        kernels = _compile(kernel, (args, consts, sets), [target or "cpu"], schedule, precision, made_up_constants=True)
+    if source:
+        print(kernels[0].source(source.lower()).rstrip())
+        return
+    print(artifact_of(kernels[0]).signature)
+    if attributes := kernels[0].attributes:
+        print("attributes:", ", ".join(f"{name}={value!r}" for name, value in attributes.items()))
+    if version:
+        print(f"format version: {version}")
+    for each in kernels:
+        _print_artifact(artifact_of(each))
+
+
+def bench(
+    kernel: shared.OpOrKernel,
+    args: shared.Args = None,
+    consts: shared.Consts = None,
+    sets: shared.Sets = None,
+    sizes: shared.Sizes = None,
+    target: shared.TargetName = None,
+    schedule: shared.ScheduleFile = None,
+    precision: shared.Precision = None,
+    seconds: Annotated[float, Option(min=0.001, max=3600, metavar="S", help="How long to keep timing.")] = 1.0,
+    as_json: shared.Json = False,
+) -> None:
+    """Time a kernel, with its arrays already in place. Inputs that are not files get random values."""
+    from tilewright.cli.parsing import parse_sizes
+    from tilewright.cli.timing import stopwatch_for
+    from tilewright.runtime.kernel import artifact_of
+    from tilewright.tuning.measure import format_seconds
+    from tilewright.tuning.roofline import describe_hardware
+
+    loaded, given = _runnable(kernel, (args, consts, sets), target, schedule, precision, made_up_constants=True)
+    artifact, times = artifact_of(loaded), sorted(stopwatch_for(loaded, given, parse_sizes(sizes)).samples(seconds))
+    median, hardware = statistics.median(times), describe_hardware(artifact.code.target)
+    if as_json:
+        facts = {"name": loaded.name, "target": loaded.target, "hardware": hardware, "origin": artifact.schedule_origin}
+        print(json.dumps({"version": 1, **facts, "seconds": median, "fastest": times[0], "samples": len(times)}))
+        return
+    print(f"{artifact.signature}\n{hardware}; {artifact.schedule_origin}")
+    print(f"median {format_seconds(median)}, fastest {format_seconds(times[0])}, {len(times)} samples")
+
+
+def export(
+    kernel: Annotated[Path, Argument(metavar="FILE.twk", help="A kernel file.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write into.")] = Path("."),
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="Of the C function. Default: the op's.")] = None,
+    target: Annotated[str | None, Option(metavar="NAME", help="Which of the file's targets to export.")] = None,
+) -> None:
+    """Write a C header, and an object file or OpenCL source, for programs without Python."""
+    from tilewright.export import export as export_files
+
+    for path in export_files(kernel, output, name, target=target):
+        print(f"wrote {path}")

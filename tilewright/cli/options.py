@@ -1,0 +1,26 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+OP_HELP = "A library op, FILE.py:NAME, or a .onnx model"
+
+OpOrKernel = Annotated[str, Argument(metavar="KERNEL", help=f"A kernel file. Or, to compile first: {OP_HELP[2:]}.")]
+Args = Annotated[
+    list[str] | None,
+    Option("--arg", metavar="NAME=TENSOR", help="An input: SHAPE[:DTYPE[:SCALE:ZERO_POINT]] or a .npy file."),
+]
+Consts = Annotated[list[str] | None, Option("--const", metavar="NAME=TENSOR", help="A tensor to build in.")]
+Sets = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="An attribute, such as stride=2.")]
+Sizes = Annotated[list[str] | None, Option("--size", metavar="NAME=N", help="The value of a symbolic size.")]
+TargetName = Annotated[
+    str | None,
+    Option("--target", metavar="NAME", help="cpu (the default), opencl, or another of `tilewright targets`."),
+]
+ScheduleFile = Annotated[Path | None, Option("--schedule", metavar="FILE", help="A schedule file.")]
+Precision = Annotated[str | None, Option("--precision", metavar="NAME", help="exact (the default) or tf32.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -1,0 +1,116 @@
+"""Making up inputs for a kernel, and timing its calls."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.dsl.dtypes import DType
+from tilewright.dsl.errors import Error, suggest
+from tilewright.dsl.index import Index, Var, evaluate_index
+from tilewright.runtime.artifact import CpuCode
+from tilewright.runtime.kernel import Kernel, artifact_of
+from tilewright.runtime.memory import HostArray, empty_aligned
+
+# Whole numbers may be indices. They are drawn below each of these limits in turn, until the op accepts them.
+INTEGER_LIMITS = (None, 4, 1)
+_SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are called several times between two readings of the clock
+
+
+def format_seconds(seconds: float) -> str:
+    scale, unit = next((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "us")) if seconds >= s or u == "us")
+    return f"{seconds / scale:.{max(0, 2 - math.floor(math.log10(seconds / scale)))}f} {unit}"
+
+
+def typical_sizes(sizes: Sequence[Var], given: Mapping[str, int] | None) -> dict[str, int]:
+    """A checked value for each of `sizes`."""
+    names = [var.name for var in sizes]
+    if not isinstance(given, Mapping | None):
+        raise Error(f'sizes must map names to numbers, as in sizes={{"H": 224}}, not {given!r}')
+    for name, value in (given or {}).items():
+        if name not in names:
+            raise Error(f"there is no size {name!r}. {suggest(name, names)}")
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise Error(f"the size {name} must be a positive whole number, not {value!r}")
+    if missing := [name for name in names if name not in (given or {})]:
+        example = f"--size {missing[0]}=224 or, in Python, sizes={{{missing[0]!r}: 224}}"
+        raise Error(f"timing needs a typical value for {', '.join(missing)}: give {example}")
+    return {name: int(value) for name, value in (given or {}).items()}
+
+
+def value_of(extent: Index, sizes: Mapping[str, int]) -> int:
+    return int(evaluate_index(extent, {var: sizes[var.name] for var in extent.variables}))
+
+
+def random_array(shape: tuple[int, ...], dtype: DType, seed: int = 0, limit: int | None = None) -> HostArray:
+    array, random = empty_aligned(shape, dtype), np.random.default_rng(seed)
+    if dtype.kind == "f":
+        array[...] = random.standard_normal(shape, np.float32)
+    elif dtype.kind == "b" or limit:
+        array[...] = random.integers(0, limit or 2, shape)
+    else:
+        array[...] = random.integers(-128 * (dtype.kind == "i"), 256 - 128 * (dtype.kind == "i"), shape)
+    return array
+
+
+def place(kernel: Kernel, array: HostArray) -> Any:
+    """`array` in the memory that `kernel` works on, so that no timed call pays for a transfer."""
+    if isinstance(artifact_of(kernel).code, CpuCode):
+        return array
+    from tilewright.runtime.opencl.arrays import to_device
+
+    return to_device(array, kernel.target)
+
+
+class Stopwatch:
+    """A kernel with its arguments in place."""
+
+    def __init__(self, kernel: Kernel, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Mapping[str, int]) -> None:
+        self._kernel, self._inputs, self._sizes = kernel, inputs, sizes or None
+        self._out = tuple(outputs) if artifact_of(kernel).signature.returns_tuple else outputs[0]
+        self._queue = getattr(outputs[0], "queue", None)
+        self._batch = 1
+
+    def sample(self) -> float:
+        """The seconds of one call."""
+        kernel, inputs, out, sizes, batch = self._kernel, self._inputs, self._out, self._sizes, self._batch
+        start = time.perf_counter()
+        for _ in range(batch):
+            kernel(*inputs, out=out, sizes=sizes)
+        if self._queue is not None:
+            self._queue.finish()
+        elapsed = time.perf_counter() - start
+        self._batch *= 1 + (elapsed < _SHORTEST_SAMPLE * (1 if self._queue is None else 5))
+        return elapsed / batch
+
+    def samples(self, seconds: float, hopeless: float = float("inf")) -> list[float]:
+        """As many as fit into `seconds`, or only the first ones if those take longer than `hopeless`."""
+        start, found = time.perf_counter(), [self.sample()]
+        if found[0] > max(4 * hopeless, seconds):
+            return found
+        found = [self.sample()]  # the first one woke the threads and filled the caches
+        while (spent := time.perf_counter() - start) < seconds and not (spent > seconds / 5 and min(found) > hopeless):
+            found.append(self.sample())
+        return found
+
+
+def in_turns(watches: Sequence[Stopwatch], seconds: float, hopeless: float = float("inf")) -> list[float]:
+    """The time of each, taken alternately so that a slow spell of the machine hits all of them."""
+    if len(watches) == 1:
+        found = sorted(watches[0].samples(seconds, hopeless))
+        return [found[len(found) // 4]]  # disturbances only ever add time
+    rounds: list[list[float]] = []
+    end, order = time.perf_counter() + seconds, list(range(len(watches)))
+    while len(rounds) < 3 or time.perf_counter() < end:
+        times = {position: min(watches[position].samples(0.003)) for position in order}
+        rounds.append([times[position] for position in range(len(watches))])
+        order.reverse()
+    # Within a round the machine is much the same for all, so each is judged by its ratio to that round's mean.
+    means = [statistics.geometric_mean(times) for times in rounds]
+    shares = np.median(np.array(rounds) / np.array(means)[:, None], axis=0)
+    return [float(share * statistics.median(means)) for share in shares]

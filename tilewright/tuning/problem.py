@@ -1,0 +1,102 @@
+"""What the tuner and its workers tell each other."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from tilewright.dsl.expr import walk
+from tilewright.dsl.index import Var, fresh_var
+from tilewright.dsl.nodes import Interned
+from tilewright.dsl.tensors import Program, expressions, topological
+from tilewright.runtime.memory import HostArray
+from tilewright.schedules.directives import StageDirectives
+
+# "illegal" is a schedule that the compiler refused, as it should. Those in FAULTS show a bug in the compiler.
+Status: TypeAlias = Literal["ok", "illegal", "timeout", "wrong", "crashed"]
+FAULTS = ("wrong", "crashed")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A traced op and what to run it on. It holds none of the user's code, so a worker needs only this package."""
+
+    program: Program
+    precision: str
+    sizes: Mapping[str, int]  # a typical value for every symbolic size
+    examples: Mapping[str, HostArray]  # for the inputs that the user gave as arrays
+    roots: tuple[str, ...]  # the stages that can be timed apart from each other
+
+
+class Parcel(NamedTuple):
+    """A pickled Problem. It is sent to each worker once."""
+
+    key: str
+    content: bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    """Check the entrants, then time them in turns."""
+
+    stage: str | None  # one of Problem.roots, or None for the whole op
+    entrants: tuple[StageDirectives | bytes, ...]  # to be compiled, or kernel files from earlier outcomes
+    seconds: float  # to spend on timing
+    to_beat: float | None = None  # the best time so far: much slower entrants are dropped early
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    seconds: float = float("inf")
+    message: str = ""
+    compile_seconds: float = 0.0
+    kernel: bytes | None = None  # only of those that may yet win
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.axes: dict[int, str] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        """An axis is unique only within its process, so the reader makes its own."""
+        if not isinstance(value, Var) or value.is_size:
+            return None
+        self.axes[value.serial] = value.name
+        return value.serial
+
+    def reducer_override(self, value: Any) -> Any:
+        """Interned nodes have to go through their constructors."""
+        if isinstance(type(value), Interned):
+            return type(value), tuple(getattr(value, each.name) for each in dataclasses.fields(value) if each.init)
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, axes: Mapping[int, str]) -> None:
+        super().__init__(file)
+        self._axes = {serial: fresh_var(axes[serial]) for serial in sorted(axes)}  # their order decides normal forms
+
+    def persistent_load(self, serial: int) -> Var:
+        return self._axes[serial]
+
+
+def pack_problem(problem: Problem) -> bytes:
+    program = dataclasses.replace(problem.program, attributes={})  # they may be anything, and have done their work
+    # Operands come before their users, so that pickle never recurses through a long chain of stages.
+    parts = [part for array in topological(program.outputs) for part in (*walk(*expressions(array)), array)]
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump((parts, dataclasses.replace(problem, program=program)))
+    return pickle.dumps((pickler.axes, file.getvalue()))
+
+
+def unpack_problem(content: bytes) -> Problem:
+    axes, body = pickle.loads(content)
+    problem: Problem = _Unpickler(io.BytesIO(body), axes).load()[1]
+    return problem

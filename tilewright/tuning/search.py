@@ -1,0 +1,159 @@
+"""Which candidate to try next for one stage: known good ones first, then those that a model expects most from."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright.schedules.directives import StageDirectives
+from tilewright.schedules.file import Pick
+from tilewright.schedules.sketch import Sketch
+
+_Key: TypeAlias = tuple[str, tuple[tuple[str, int | str], ...]]
+
+_PLAUSIBLE_COST = 4.0  # times that of the scheduler's own pick; dearer sketches are only met by chance
+_TRIALS_BEFORE_MODEL = 6
+_PARENTS = 4
+_MUTANTS, _STRANGERS = 300, 100
+_CURIOSITY = 1.0  # how many standard deviations of doubt count in a candidate's favour
+_WORST = math.log(3)  # the model is to tell good from better, not bad from worse
+_ATTEMPTS = 2000
+
+
+class Candidate(NamedTuple):
+    pick: Pick
+    directives: StageDirectives
+
+
+def _key(pick: Pick) -> _Key:
+    return pick.sketch, tuple(sorted(pick.choices.items()))
+
+
+def _nearest(value: int | str | None, values: Sequence[int | str], default: int | str) -> int | str:
+    numbers = [each for each in values if isinstance(each, int)]
+    if value is not None and value in values:
+        return value
+    if isinstance(value, int) and numbers:
+        return min(numbers, key=lambda each: abs(math.log1p(abs(each)) - math.log1p(abs(value))))
+    return default
+
+
+class Search:
+    """Never proposes the same directives twice, nor choices that exceed the target's limits."""
+
+    def __init__(self, sketches: Sequence[Sketch], hints: Iterable[Pick] = (), seed: int = 0) -> None:
+        self._sketches = {sketch.name: sketch for sketch in sketches}
+        self._random = random.Random(seed)
+        self._considered: set[_Key] = set()
+        self._built: set[str] = set()
+        self._results: list[tuple[float, Pick]] = []
+        self._ranked: list[Pick] = []
+        self._ranked_from = 0
+        defaults = [Pick(s.name, s.default) for s in sketches if s.cost <= _PLAUSIBLE_COST * sketches[0].cost]
+        self.default = Pick(sketches[0].name, sketches[0].default)
+        hinted = [self._adapt(hint) for hint in hints if hint.sketch in self._sketches]
+        self._seeds = iter([self.default, *hinted, *defaults])
+        self._columns = list(
+            dict.fromkeys(
+                (name, value if isinstance(value, str) else None)
+                for sketch in sketches
+                for name, values in sketch.space.items()
+                for value in values
+            )
+        )
+
+    def _adapt(self, hint: Pick) -> Pick:
+        """Choices that were made for another shape, moved to the nearest that this one offers."""
+        sketch = self._sketches[hint.sketch]
+        near = {
+            name: _nearest(hint.choices.get(name), each, sketch.default[name]) for name, each in sketch.space.items()
+        }
+        return Pick(sketch.name, {**sketch.default, **near})
+
+    def directives(self, pick: Pick) -> StageDirectives | None:
+        sketch = self._sketches.get(pick.sketch)
+        return sketch.directives(pick.choices) if sketch and pick.choices.keys() == sketch.default.keys() else None
+
+    def claim(self, pick: Pick) -> Candidate | None:
+        """The candidate for `pick`, unless it is illegal or its like has been claimed before."""
+        if _key(pick) in self._considered:
+            return None
+        self._considered.add(_key(pick))
+        directives = self.directives(pick)
+        if directives is None or repr(directives) in self._built:
+            return None
+        self._built.add(repr(directives))
+        return Candidate(pick, directives)
+
+    def learn(self, pick: Pick, seconds: float) -> None:
+        """`seconds` is infinite for a candidate that failed."""
+        self._results.append((seconds, pick))
+
+    def propose(self, *, hurry: bool = False) -> Candidate | None:
+        """None when there seems to be nothing left to try. In a hurry, a model that is not yet loaded stays so."""
+        return next(filter(None, map(self.claim, self._picks(hurry))), None)
+
+    def _picks(self, hurry: bool) -> Iterator[Pick]:
+        for seed in self._seeds:  # noqa: UP028 (`yield from` would close them along with this generator)
+            yield seed
+        if len(self._results) >= _TRIALS_BEFORE_MODEL and (self._ranked_from or not hurry):
+            # Fitting takes time from the trials, so it waits for a tenth more to learn from.
+            if not self._ranked or len(self._results) > 1.1 * self._ranked_from:
+                self._ranked, self._ranked_from = self._rank(), len(self._results)
+            while self._ranked:
+                yield self._ranked.pop()
+        for _ in range(_ATTEMPTS // 10):
+            yield self._mutant(self._parents())
+        for _ in range(_ATTEMPTS):
+            yield self.stranger()
+
+    def stranger(self) -> Pick:
+        """Any choices of any sketch."""
+        sketch = self._random.choice(list(self._sketches.values()))
+        return Pick(sketch.name, {**sketch.default, **{k: self._random.choice(v) for k, v in sketch.space.items()}})
+
+    def _parents(self) -> list[Pick]:
+        """The best few, and the best of each sketch that is not far behind."""
+        ordered = sorted(self._results, key=lambda result: result[0])
+        leaders = {pick.sketch: pick for seconds, pick in reversed(ordered) if seconds < 1.5 * ordered[0][0]}
+        return [*(pick for _, pick in ordered[:_PARENTS]), *leaders.values()] or [self.default]
+
+    def _mutant(self, parents: Sequence[Pick]) -> Pick:
+        parent = self._random.choice(parents)
+        space, choices = self._sketches[parent.sketch].space, dict(parent.choices)
+        free = [name for name, values in space.items() if len(values) > 1]
+        for name in self._random.sample(free, min(len(free), self._random.choice((1, 1, 2, 2, 3)))):
+            choices[name] = self._random.choice([value for value in space[name] if value != choices[name]])
+        return Pick(parent.sketch, choices)
+
+    def _features(self, pick: Pick) -> list[float]:
+        """Which sketch, the logarithm of each number, and one flag for each word."""
+        row = [float(pick.sketch == name) for name in self._sketches]
+        for name, word in self._columns:
+            value = pick.choices.get(name)
+            row.append(value == word if word is not None else math.log1p(abs(value)) if isinstance(value, int) else -1)
+        return row
+
+    def _rank(self) -> list[Pick]:
+        """Untried picks, the most promising last. The trees' disagreement stands for the model's doubt."""
+        parents = self._parents()
+        pool = [self._mutant(parents) for _ in range(_MUTANTS)] + [self.stranger() for _ in range(_STRANGERS)]
+        fresh = list({key: pick for pick in pool if (key := _key(pick)) not in self._considered}.values())
+        times = np.log([seconds for seconds, _ in self._results])
+        if not fresh or not np.isfinite(times.min()):
+            return []
+        forest = new_model(self._random.randrange(2**31))
+        forest.fit([self._features(pick) for _, pick in self._results], np.minimum(times - times.min(), _WORST))
+        features = np.array([self._features(pick) for pick in fresh], np.float32)
+        votes = np.array([tree.predict(features, check_input=False) for tree in forest.estimators_])
+        return [fresh[position] for position in np.argsort(_CURIOSITY * votes.std(0) - votes.mean(0))]
+
+
+def new_model(seed: int) -> Any:
+    from sklearn.ensemble import ExtraTreesRegressor  # takes a second, which workers and short runs are spared
+
+    return ExtraTreesRegressor(n_estimators=24, max_features=0.7, random_state=seed)

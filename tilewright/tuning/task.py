@@ -1,0 +1,214 @@
+"""One workload being tuned: its searches, what it has to beat, and what has been found so far."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.compiler import _compiler_digest, tunable
+from tilewright.dsl import fingerprint
+from tilewright.dsl.stages import Stage
+from tilewright.dsl.tensors import Program
+from tilewright.runtime.targets import Target
+from tilewright.schedules import lookup
+from tilewright.schedules.directives import Directive, StageDirectives
+from tilewright.schedules.file import Entry, Match, Pick, read_schedules
+from tilewright.schedules.sketch import Sketch
+from tilewright.tuning.measure import typical_sizes
+from tilewright.tuning.problem import Outcome, Parcel, Problem, pack_problem
+from tilewright.tuning.search import Search
+
+_NEIGHBOURS = 3
+_FINALISTS = 5
+_STAGE_GAIN = 0.97  # a stage that was timed alone leaves its starting point only for a gain that is more than noise
+
+
+@dataclass(frozen=True)
+class Workload:
+    program: Program
+    sizes: Mapping[str, int] | None = None
+    examples: Mapping[str, Any] = field(default_factory=dict)  # the tensor arguments, of which arrays are used
+    name: str = ""
+    calls: float = 1.0  # how often it runs, relative to the other workloads
+
+
+class Trial(NamedTuple):
+    """A schedule that has been measured. One that the user already had has an `origin`."""
+
+    directives: StageDirectives
+    picks: Mapping[str, Pick]
+    outcome: Outcome
+    origin: str = ""
+
+
+@dataclass
+class Unit:
+    """Root stages that do the same work, and so share one search."""
+
+    stage: str | None  # what a job times; None if that is the whole op
+    members: dict[str, list[Sketch]]
+    search: Search
+    cost: float  # of one member, as the scheduler estimates it
+    trials: list[tuple[Pick, Outcome]] = field(default_factory=list)
+    resumed: int = 0
+    spent: float = 0.0
+    running: int = 0
+    exhausted: bool = False
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.members))
+
+    @property
+    def best(self) -> float:
+        return min((outcome.seconds for _, outcome in self.trials), default=math.inf)
+
+    def record(self, pick: Pick, outcome: Outcome) -> None:
+        self.trials.append((pick, outcome))
+        self.search.learn(pick, outcome.seconds)
+
+
+def _numbers(match: Match) -> list[float]:
+    return [
+        math.log1p(int(n)) for n in re.findall(r"\d+", " ".join([*match.inputs, *match.constants, match.attributes]))
+    ]
+
+
+def _distance(first: Match, second: Match) -> tuple[int, float]:
+    """First by the words, such as a layout or a dtype, that differ; then by the ratios of sizes and attributes."""
+    words = [
+        set(re.findall(r"[A-Za-z_]\w*", f"{each.inputs} {each.attributes}".replace("x", " ")))
+        for each in (first, second)
+    ]
+    return len(words[0] ^ words[1]), sum(abs(a - b) for a, b in zip(_numbers(first), _numbers(second), strict=False))
+
+
+class Task:
+    def __init__(
+        self,
+        workload: Workload,
+        target: Target,
+        precision: str,
+        schedule: lookup.ScheduleArgument,
+        output: Path | None,
+        seed: int,
+    ) -> None:
+        program = self.program = workload.program
+        self.name, self.calls, self.target = workload.name or program.name, workload.calls, target
+        self.output = output or lookup.tuned_path(program.name, target)
+        self.match = lookup.match_of(program, target, precision)
+        sizes = typical_sizes(program.sizes, workload.sizes)
+        roots = tunable(program, target, precision, sizes)
+        arrays = {name: x for name, x in workload.examples.items() if isinstance(x, np.ndarray)}
+        self.problem = Problem(program, precision, sizes, arrays, tuple(stage.name for stage, _ in roots))
+        self.units = self._units(roots, list(self._neighbours(output)), seed)
+        self.unmeasured = list(self._rivals(schedule, output))
+        self.incumbents: list[Trial] = []
+        self.finalists: list[Trial] = []
+        self.fallback = self.unmeasured[0]  # what stays if nothing can be measured
+        self.compile_seconds = 0.0  # of the whole op
+
+    def _neighbours(self, output: Path | None) -> Iterator[Entry]:
+        """The entries tuned for the most similar calls of the op."""
+        entries = read_schedules(output) if output and output.exists() else []
+        for path in lookup.tuned_path(self.program.name, self.target), lookup.shipped_path(self.target):
+            entries = entries + lookup.stored_entries(path)
+        alike = [e for e in entries if e.op == self.program.name and e.picks and e.match.target == self.match.target]
+        return iter(sorted(alike, key=lambda entry: _distance(entry.match, self.match))[:_NEIGHBOURS])
+
+    def _units(self, roots: list[tuple[Stage, list[Sketch]]], neighbours: list[Entry], seed: int) -> list[Unit]:
+        groups: dict[str, dict[str, list[Sketch]]] = {}
+        for stage, sketches in roots:
+            groups.setdefault(fingerprint.stage_structure(stage), {})[stage.name] = sketches
+        units = []
+        for members in groups.values():
+            name, sketches = next(iter(members.items()))
+            hints = [entry.picks[name] for entry in neighbours if name in entry.picks]
+            search = Search(sketches, hints, seed)
+            units.append(Unit(name if len(roots) > 1 else None, members, search, sketches[0].cost))
+        return units
+
+    def _rivals(self, schedule: lookup.ScheduleArgument, output: Path | None) -> Iterator[Trial]:
+        """Every schedule that the user has today: the one named, the one in the output file, and the usual one."""
+        question = self.program, self.target, self.problem.precision
+        found = [lookup.find_entry(*question, schedule)]
+        if output and output.exists():
+            found.append(lookup.find_entry(*question, output, quiet=True))
+        # Typical sizes steer the sketches, so with those their defaults are not what `tw.compile` would use.
+        defaults = {} if self.problem.sizes else {unit.name: unit.search.default for unit in self.units}
+        for origin, entry in {origin: entry for entry, origin in found}.items():
+            stages, picks = (entry.stages, entry.picks) if entry else (self.merged(defaults) if defaults else {}, defaults)
+            yield Trial(stages, picks, Outcome("timeout"), origin)
+
+    @functools.cached_property
+    def parcel(self) -> Parcel:
+        content = pack_problem(self.problem)
+        return Parcel(hashlib.sha256(content).hexdigest()[:20], content)
+
+    def subject_key(self, unit: Unit, hardware: str) -> str:
+        """Trials with the same key can be compared with each other."""
+        sizes = sorted(self.problem.sizes.items())
+        parts = self.match.structure, self.match.precision, unit.stage, sizes, self.target.name, hardware
+        return hashlib.sha256(repr((*parts, _compiler_digest())).encode()).hexdigest()[:32]
+
+    def merged(self, picks: Mapping[str, Pick]) -> StageDirectives:
+        """The directives of the whole op, from one pick for each unit."""
+        merged: dict[str, tuple[Directive, ...]] = {}
+        for unit in self.units:
+            sketch_name, choices = picks[unit.name]
+            for sketches in unit.members.values():
+                own = next((s.directives(choices) for s in sketches if s.name == sketch_name), None)
+                merged.update(own or sketches[0].directives(sketches[0].default) or {})
+        return merged
+
+    def keep(self, trial: Trial) -> None:
+        """Remember a trial of the whole op, if it is one of the best."""
+        self.compile_seconds = self.compile_seconds or trial.outcome.compile_seconds
+        if trial.outcome.status == "ok":
+            self.finalists = sorted([*self.finalists, trial], key=lambda each: each.outcome.seconds)[:_FINALISTS]
+
+    def challengers(self) -> list[Trial]:
+        """What goes into the play-off against the incumbents."""
+        if self.units and self.units[0].stage is None:
+            found = self.finalists
+        else:
+            picks = {unit.name: self._best_pick(unit) for unit in self.units}
+            found = [Trial(self.merged(picks), picks, Outcome("ok"))]
+        had = [rival.directives for rival in (*self.incumbents, *self.unmeasured)]
+        return [trial for trial in found if trial.directives not in had]
+
+    def _best_pick(self, unit: Unit) -> Pick:
+        start = self.fallback.picks.get(unit.name, unit.search.default)
+        start = start if unit.search.directives(start) else unit.search.default
+        scored = [(each.seconds * (_STAGE_GAIN if pick == start else 1), pick) for pick, each in unit.trials]
+        return min([(math.inf, start), *scored], key=lambda score: score[0])[1]
+
+    @property
+    def counts(self) -> Counter[str]:
+        """This run's trials, by status."""
+        return Counter(outcome.status for unit in self.units for _, outcome in unit.trials[unit.resumed :])
+
+    def start_seconds(self, unit: Unit) -> float:
+        """The time that a unit, which has had a successful trial, started from."""
+        if unit.stage is None and self.incumbents:
+            return min(rival.outcome.seconds for rival in self.incumbents)
+        return next(outcome.seconds for _, outcome in unit.trials if outcome.status == "ok")
+
+    @property
+    def speedup(self) -> float | None:
+        """An estimate of the gain so far."""
+        measured = [unit for unit in self.units if unit.best < math.inf]
+        if not measured:
+            return None
+        firsts = [self.start_seconds(unit) for unit in measured]
+        weights = [len(unit.members) for unit in measured]
+        return float(np.dot(firsts, weights) / np.dot([unit.best for unit in measured], weights))

@@ -1,0 +1,143 @@
+"""The process in which candidates are compiled and run, so that one that crashes or hangs costs only itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tilewright.compiler import compile_program
+from tilewright.dsl.errors import Error
+from tilewright.dsl.tensors import Program
+from tilewright.runtime.artifact import Variant
+from tilewright.runtime.container import pack
+from tilewright.runtime.kernel import Kernel, artifact_of, prepare
+from tilewright.runtime.kernel_file import from_bytes
+from tilewright.runtime.support import thread_count
+from tilewright.runtime.targets import resolve_target
+from tilewright.schedules.directives import StageDirectives
+from tilewright.tuning import roofline
+from tilewright.tuning.exam import Exam
+from tilewright.tuning.isolate import isolate
+from tilewright.tuning.measure import in_turns
+from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, unpack_problem
+
+_HOPELESS = 1.5  # times the best so far
+_CONTENDER = 1.2
+
+
+class Worker:
+    """The steps of a job. A station calls them in this order, each under a lock and a time limit of its own."""
+
+    def __init__(self, target: str, folder: Path | None) -> None:
+        self._target, self._folder = resolve_target(target), folder
+        self._problems: dict[str, Problem] = {}
+        self._set_up = functools.lru_cache(maxsize=4)(self._program_and_exam)
+        self._kernels: dict[int, Kernel] = {}
+
+    def _program_and_exam(self, key: str, stage: str | None) -> tuple[Program, Exam]:
+        problem = self._problems[key]
+        program = isolate(problem, stage) if stage else problem.program
+        folder = self._folder and self._folder / f"{key}-{problem.roots.index(stage) if stage else 'all'}"
+        return program, Exam(program, problem, folder)
+
+    def start(self, parcel: Parcel, job: Job) -> None:
+        if parcel.content:
+            self._problems[parcel.key] = unpack_problem(parcel.content)
+        self._program, self._exam = self._set_up(parcel.key, job.stage)
+        self._precision = self._problems[parcel.key].precision
+        self._job, self._kernels = job, {}
+        self._outcomes = [Outcome("ok")] * len(job.entrants)
+
+    @contextlib.contextmanager
+    def _attempt(self, position: int) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self._fail(position, Outcome("illegal", message=str(error)))
+        except Exception:
+            self._fail(position, Outcome("crashed", message=traceback.format_exc(-2)))
+
+    def _fail(self, position: int, outcome: Outcome) -> None:
+        self._outcomes[position] = outcome
+        self._kernels.pop(position, None)
+
+    def _build(self, directives: StageDirectives) -> Kernel:
+        return compile_program(self._program, self._target, directives, "tuner", self._precision, cache=False)
+
+    def compile(self) -> None:
+        for position, entrant in enumerate(self._job.entrants):
+            start = time.perf_counter()
+            with self._attempt(position):
+                self._kernels[position] = from_bytes(entrant) if isinstance(entrant, bytes) else self._build(entrant)
+                prepare(self._kernels[position])
+                self._outcomes[position] = Outcome("ok", compile_seconds=time.perf_counter() - start)
+
+    def check(self) -> None:
+        for position, kernel in list(self._kernels.items()):
+            with self._attempt(position):
+                if mistake := self._exam.mistake(kernel):
+                    self._fail(position, Outcome("wrong", message=mistake))
+
+    def time(self) -> None:
+        watches = [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
+        hopeless = _HOPELESS * (self._job.to_beat or float("inf"))
+        times = in_turns(watches, self._job.seconds, hopeless) if watches else []
+        for position, seconds in zip(self._kernels, times, strict=True):
+            self._outcomes[position] = replace(self._outcomes[position], seconds=seconds)
+        if len(watches) > 1:  # a race may show only now, with every core free
+            self.check()
+
+    def finish(self) -> list[Outcome]:
+        for position, kernel in self._kernels.items():
+            outcome, entrant = self._outcomes[position], self._job.entrants[position]
+            if self._job.stage is None and outcome.seconds < _CONTENDER * (self._job.to_beat or float("inf")):
+                content = entrant if isinstance(entrant, bytes) else pack([Variant(artifact_of(kernel), None)])
+                self._outcomes[position] = replace(outcome, kernel=content)
+        return self._outcomes
+
+    def limits(self, footprint: int) -> tuple[float, float]:
+        threads = thread_count()
+        return roofline.fma_rate(self._target, threads), roofline.copy_rate(self._target, threads, footprint)
+
+
+def _leave_with(parent: int, folder: Path) -> None:
+    """After a `kill -9` of the tuner, nobody else would stop a kernel that hangs, or clear up."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def serve(kind: type[Worker] = Worker) -> None:
+    """Answer each request with its result, or with the Error that it raised."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the tuner still needs its workers after a Ctrl-C
+    descriptor, parent, target, folder = sys.argv[1:]
+    watchdog = threading.Thread(target=_leave_with, args=(int(parent), Path(folder)), daemon=True)
+    watchdog.start()
+    importlib.import_module("tilewright.codegen.pipeline")  # now, or it would count as the first compile's time
+    connection, worker = Connection(int(descriptor)), kind(target, Path(folder))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            step, arguments = connection.recv()
+            try:
+                answer = getattr(worker, step)(*arguments)
+            except Error as error:
+                answer = error
+            connection.send(answer)
+    watchdog.join()
+
+
+if __name__ == "__main__":
+    serve()
