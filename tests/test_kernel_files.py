@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
+from tests.c_programs import FOREIGN, NATIVE
 from tests.handmade import H, W, data, mirror, mirror_artifact, mirrored
 from tilewright.dsl.conditions import all_of, any_of, is_zero, less, negate
 from tilewright.dsl.index import choice, maximum, minimum
@@ -20,9 +21,6 @@ from tilewright.runtime import cpus
 from tilewright.runtime.container import read_variants
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.kernel_file import describe, load, save_variants
-
-NATIVE = "x86-64-v2" if cpus.host_cpu().triple.startswith("x86") else "aarch64"
-FOREIGN = "aarch64" if NATIVE != "aarch64" else "x86-64-v2"
 
 
 @pytest.fixture

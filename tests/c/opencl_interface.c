@@ -1,0 +1,33 @@
+/* Everything that an OpenCL header promises, on the kernel in handmade.py. */
+#include "check.h"
+#include "mirror.h"
+#include "opencl_queue.h"
+
+int main(void) {
+    float values[600], results[600];
+    int64_t shape[2];
+    mirror_program *program;
+    for (int n = 0; n < 600; n++) values[n] = 100.0f + n;
+    values[599] = 13;
+    open_queue();
+    cl_mem x = upload(values, sizeof values), out = upload(values, sizeof values);
+    CHECK(mirror_create(context, device, &program) == 0);
+    CHECK(strstr(mirror_error(mirror(program, queue, x, out, 2, 300)), "x holds a 13"));
+    for (int rows = 1; rows < 100; rows *= 7) {
+        CHECK(mirror(program, queue, x, out, rows, 5) == 0);
+        download(out, results, sizeof results);
+        for (int n = 0; n < rows * 5; n++) CHECK(results[n] == 3 * values[n / 5 * 5 + 4 - n % 5]);
+    }
+    CHECK(mirror_output_shapes(shape, 4, 9) == 0 && shape[0] == 4 && shape[1] == 9);
+    CHECK(mirror(program, queue, NULL, NULL, 0, 5) == 0);
+    CHECK(mirror(NULL, queue, x, out, 1, 5) == TILEWRIGHT_BAD_POINTER);
+    CHECK(mirror(program, queue, x, NULL, 1, 5) == TILEWRIGHT_BAD_POINTER);
+    CHECK(mirror(program, queue, x, out, -1, 5) == TILEWRIGHT_BAD_SIZE);
+    CHECK(mirror(program, queue, x, out, (int64_t)1 << 48, 999999) == TILEWRIGHT_BAD_SIZE);
+    CHECK(mirror(program, queue, x, out, 601, 1) == TILEWRIGHT_SMALL_BUFFER);
+    CHECK(mirror(program, queue, x, x, 1, 5) == TILEWRIGHT_OVERLAP);
+    CHECK(strstr(mirror_error(mirror(program, queue, x, out, 0, 1000000)), "rows are too long"));
+    mirror_release(program);
+    mirror_release(NULL);
+    return puts("passed") < 0;
+}

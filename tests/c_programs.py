@@ -1,0 +1,45 @@
+"""Building and running C programs that use exported kernels, natively or under qemu."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support import need
+
+SOURCES = Path(__file__).parent / "c"
+STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
+NATIVE, FOREIGN = ("x86-64-v2", "aarch64") if platform.machine() == "x86_64" else ("aarch64", "x86-64-v2")
+
+
+def tool(name):
+    need(sys.platform == "linux" and shutil.which(name), f"{name} is not installed")
+    return name
+
+
+def execute(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build_and_run(folder, source, target, emulated_cpu=None):
+    """Link `source` with everything exported to `folder`, run it there, and return what it prints."""
+    compiler, libraries, emulator = ["cc"], ["-lm", "-pthread"], []
+    environment = os.environ | {"TILEWRIGHT_NUM_THREADS": "3"}
+    architecture = "aarch64" if target.startswith("aarch64") else "x86_64"
+    if target == "opencl":
+        need(Path("/usr/include/CL/cl.h").exists(), "the OpenCL headers are not installed (ocl-icd-opencl-dev)")
+        libraries = ["-lOpenCL"]
+    elif target != "cpu" and (architecture != platform.machine() or emulated_cpu):
+        if architecture != platform.machine():
+            compiler = [f"{architecture}-linux-gnu-gcc"]
+        libraries.append("-static")
+        emulator = [tool(f"qemu-{architecture}"), "-cpu", emulated_cpu or "max"]
+        environment["EMULATED"] = "1"
+    exported = [path for path in Path(folder).iterdir() if path.suffix in (".o", ".c") and path != source]
+    includes = [f"-I{folder}", f"-I{SOURCES}"]
+    execute(tool(*compiler), "-std=c99", *STRICT, *includes, source, *exported, *libraries, "-o", folder / "program")
+    return execute(*emulator, folder / "program", cwd=folder, env=environment)
