@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tilewright.dsl.index import Cond, Index, IndexLike, Var, as_index, choice, evaluate_index
 
@@ -67,6 +68,7 @@ def _reduced(index: Index) -> tuple[Index, int]:
     return Index(tuple([(atom, k // common) for atom, k in index.terms]), index.offset // common), index.offset % common
 
 
+@lru_cache(maxsize=8192)
 def non_negative(index: Index) -> Cond:
     if not index.terms:
         return TRUE if index.offset >= 0 else FALSE
@@ -84,6 +86,7 @@ def less(left: IndexLike, right: IndexLike) -> Cond:
     return non_negative(as_index(right) - left - 1)
 
 
+@lru_cache(maxsize=8192)
 def within(index: Index, extent: IndexLike) -> Cond:
     return all_of([non_negative(index), less(index, extent)])
 

@@ -43,13 +43,17 @@ class Facts:
         self._assumed: frozenset[Cond] = frozenset()
         self._intervals: dict[Atom, Interval] = {}
         self._proofs: dict[Index, bool] = {}
+        self._inner: dict[object, Facts] = {}  # so that asking again finds their caches filled
         self._steps = 0
         self._sample: Callable[[], Samples] = Samples
         self.simplified: dict[Any, Any] = {}  # the simplifier's cache
 
     def over(self, axes: Iterable[Axis]) -> Facts:
         """The facts inside loops over `axes`."""
-        facts, axes = self._copy(), tuple(axes)
+        axes = tuple(axes)
+        if axes in self._inner:
+            return self._inner[axes]
+        facts = self._inner[axes] = self._copy()
         facts._sample = lambda: reduce(Samples.over, axes, self._samples)
         for var, extent in axes:
             facts._limits[var] = (0, INF)
@@ -64,7 +68,9 @@ class Facts:
         parts = conjuncts(cond)
         if not parts:
             return self
-        facts = self._copy()
+        if cond in self._inner:
+            return self._inner[cond]
+        facts = self._inner[cond] = self._copy()
         facts._assumed = self._assumed.union(parts)
         facts._sample = lambda: self._samples.where(self._samples.holds(cond))
         for part in parts:

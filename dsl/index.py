@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from tilewright.dsl.dtypes import BOOL, INT64
@@ -135,7 +136,10 @@ class Index(Expr):
     def __post_init__(self) -> None:
         self.variables = frozenset().union(*[atom.variables for atom, _ in self.terms])
         self.depth = 1
-        self.order = (tuple([(atom.order, k) for atom, k in self.terms]), self.offset)
+
+    @cached_property
+    def order(self) -> tuple[Any, ...]:
+        return tuple([(atom.order, k) for atom, k in self.terms]), self.offset
 
     @property
     def constant(self) -> int | None:
@@ -167,7 +171,7 @@ class Index(Expr):
     def __add__(self, other: IndexLike) -> Index:
         if isinstance(other, int):
             return Index(self.terms, self.offset + other) if other else self
-        return linear([*self.terms, *other.terms], self.offset + other.offset)
+        return _sum(self, other)
 
     __radd__ = __add__
 
@@ -181,8 +185,8 @@ class Index(Expr):
         return -self + other
 
     def __mul__(self, other: IndexLike) -> Index:
-        if isinstance(other, int):
-            return Index(tuple([(atom, k * other) for atom, k in self.terms]) if other else (), self.offset * other)
+        if isinstance(other, int) or not other.terms:
+            return _scaled(self, other if isinstance(other, int) else other.offset)
         crossed = [(_product(a, b), j * k) for a, j in self.terms for b, k in other.terms]
         scaled = [(a, j * other.offset) for a, j in self.terms] + [(b, k * self.offset) for b, k in other.terms]
         return linear(crossed + scaled, self.offset * other.offset)
@@ -229,6 +233,16 @@ def linear(terms: Iterable[tuple[Atom, int]], offset: int = 0) -> Index:
     kept = [term for term in merged.items() if term[1]]
     kept.sort(key=lambda term: term[0].order)
     return Index(tuple(kept), offset)
+
+
+@lru_cache(maxsize=8192)
+def _sum(left: Index, right: Index) -> Index:
+    return linear([*left.terms, *right.terms], left.offset + right.offset)
+
+
+@lru_cache(maxsize=8192)
+def _scaled(index: Index, by: int) -> Index:
+    return Index(tuple([(atom, k * by) for atom, k in index.terms]) if by else (), index.offset * by)
 
 
 def product(factors: Iterable[IndexLike]) -> Index:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tilewright.dsl.index import Var
 
 _LIVE: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_REFERENCES = _LIVE.data  # type: ignore[attr-defined]  # a plain dict look-up, on the compiler's hottest path
 _CREATING = threading.RLock()
 
 
@@ -21,7 +22,8 @@ class Interned(type):
 
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
-        node = _LIVE.get(key)
+        known = _REFERENCES.get(key)
+        node = known and known()
         if node is None:
             with _CREATING:
                 node = _LIVE.setdefault(key, super().__call__(*fields))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from tilewright.codegen import ir
@@ -21,7 +21,7 @@ from tilewright.dsl.nodes import Expr
 _NARROW = 2**30  # leaves room to add a lane's offset in 32 bits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lanes:
     """The value of each vector loop's counter in each lane."""
 
@@ -43,17 +43,26 @@ class Spread(NamedTuple):
 
 
 def spread(index: Index, lanes: Lanes) -> Spread:
-    varying = Index(tuple(term for term in index.terms if not term[0].variables.isdisjoint(lanes.tables)), 0)
-    if not varying.terms:
+    if index.variables.isdisjoint(lanes.tables):
         return Spread(index, (0,) * lanes.count)
+    varying = Index(tuple(term for term in index.terms if not term[0].variables.isdisjoint(lanes.tables)), 0)
     if not varying.variables <= lanes.tables.keys():
         return Spread(index - varying, None)
-    rows = zip(*lanes.tables.values(), strict=True)
-    table = tuple(evaluate_index(varying, dict(zip(lanes.tables, row, strict=True))) for row in rows)
-    return Spread(index - varying, table)
+    return Spread(index - varying, _table(varying, tuple(lanes.tables.items())))
+
+
+@lru_cache(maxsize=1024)
+def _table(index: Index, tables: tuple[tuple[Var, tuple[int, ...]], ...]) -> tuple[int, ...]:
+    counters, columns = zip(*tables, strict=True)
+    return tuple(evaluate_index(index, dict(zip(counters, row, strict=True))) for row in zip(*columns, strict=True))
 
 
 def constant_vector(values: Sequence[int], dtype: DType) -> Expr:
+    return _constant_vector(tuple(values), dtype)
+
+
+@lru_cache(maxsize=1024)
+def _constant_vector(values: tuple[int, ...], dtype: DType) -> Expr:
     return const(values[0], dtype) if len(set(values)) == 1 else ir.Vector(tuple(const(v, dtype) for v in values))
 
 

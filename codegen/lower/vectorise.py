@@ -169,9 +169,7 @@ class Vectoriser:
         points = list(itertools.product(*[range(loop.extent.offset) for loop in chain]))
         meets = any(isinstance(node, Assign) and _lanes_meet(node, chain) for node in body)
         width = first.lanes if first.lanes and not meets else max(len(points), 1)
-        facts = context.facts.simplified.setdefault(
-            tuple(loop.var for loop in chain), context.facts.over(Axis(loop.var, loop.extent) for loop in chain)
-        )
+        facts = context.facts.over(Axis(loop.var, loop.extent) for loop in chain)
         for start in range(0, len(points), width):
             chunk = points[start : start + width]
             tables = dict(zip([loop.var for loop in chain], zip(*chunk, strict=True), strict=True))
