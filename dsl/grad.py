@@ -140,12 +140,13 @@ class _Backward:
             self._scatter(stage, gradient(stage.at))
         elif isinstance(stage, Compute):
             body, here = stage.body, gradient(_point(stage.axes))
-            if isinstance(body, Select) and isinstance(body.then, Reduce) and not body.otherwise.operands:
-                self._reduction(body.then, here, stage.axes, body.cond)
-            elif isinstance(body, Reduce):
-                self._reduction(body, here, stage.axes, TRUE)
-            else:  # the op now shares the stored reductions with its gradient
-                stage.body = self._expression(body, here, stage.axes, TRUE)
+            match body:
+                case Select(cond, Reduce() as reduction, otherwise) if not otherwise.operands:
+                    self._reduction(reduction, here, stage.axes, cond)
+                case Reduce():
+                    self._reduction(body, here, stage.axes, TRUE)
+                case _:  # the op now shares the stored reductions with its gradient
+                    stage.body = self._expression(body, here, stage.axes, TRUE)
 
     def _expression(self, root: Expr, gradient: Expr, scope: Axes, guard: Expr) -> Expr:
         """Pass `gradient` on to what `root` reads. Returns `root` with each reduction made a stage."""
@@ -192,7 +193,7 @@ class _Backward:
                 and isinstance(term.cond, Cond)
                 and term.otherwise is identity(node.kind, term.dtype)
             ):
-                term, where = term.then, call("and", where, term.cond)  # padding must not win a tie
+                where, term = call("and", where, term.cond), term.then  # padding must not win a tie
             position = _position(node.axes)
             first = _over(
                 node, kind=f"arg{node.kind}", term=term, where=where, init=const(-1, position.dtype), label=position

@@ -37,8 +37,8 @@ def cases(names, quick, rest):
 @cases(
     "a b dtype",
     [((2, 1, 5, 7), (3, 7, 19), "float32")],
-    [((7,), (7,), "float32"), ((7,), (2, 7, 3), "float64"), ((2, 3, 7), (7,), "float32"), ((9, 300), (300, 17), "float16"),
-     ((3, 0), (0, 2), "float32")],
+    [((7,), (7,), "float32"), ((7,), (2, 7, 3), "float64"), ((2, 3, 7), (7,), "float32"),
+     ((9, 300), (300, 17), "float16"), ((3, 0), (0, 2), "float32")],
 )  # fmt: skip
 def test_matmul(run, a, b, dtype):
     a, b = values(*a, dtype=dtype), values(*b, dtype=dtype)

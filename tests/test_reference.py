@@ -87,8 +87,12 @@ def test_sizes_come_from_shapes_or_by_name():
     program = program_of(ops.upsample2d, tw.spec((1, 1, "H", "H")), size=("rows", 1))
     x = np.ones((1, 1, 2, 2), np.float32)
     assert evaluate(program, [x], {"rows": 3})[0].shape == (1, 1, 3, 1)
-    for inputs, sizes, message in [([x], {}, "needs the size rows"), ([x], {"rows": 0}, "at least 1"),
-                                   ([x], {"row": 1}, "no size named"), ([x[..., :1]], {"rows": 1}, "x must be")]:  # fmt: skip
+    for inputs, sizes, message in [
+        ([x], {}, "needs the size rows"),
+        ([x], {"rows": 0}, "at least 1"),
+        ([x], {"row": 1}, "no size named"),
+        ([x[..., :1]], {"rows": 1}, "x must be"),
+    ]:
         with pytest.raises(tw.Error, match=message):
             evaluate(program, inputs, sizes)
 
