@@ -213,6 +213,7 @@ class Module:
     shared_scratch: Index  # CPU: bytes
     worker_scratch: Index
     temporaries: tuple[Index, ...]  # OpenCL: bytes of each scratch buffer
+    first_constant: int = 0  # its position among the call's buffers
 
 
 def statements(block: Block) -> Iterator[Statement]:

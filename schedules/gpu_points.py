@@ -60,21 +60,23 @@ class _Points:
             if profile.size(axis, *self.phases) <= (16 if self.is_gpu else 4):
                 self.phases.insert(0, axis)
         self.axes = [axis for axis in profile.axes if axis not in self.phases]
+        last = self.axes[-1]
+        if self.is_gpu and profile.factors and len(self.axes) > 1 and not last.extent.terms:
+            if last.extent.offset <= 8 and profile.size(last, *self.phases) <= 32:  # too few channels to spread
+                self.phases.append(self.axes.pop())
         self.widest = ACCESS_BYTES // widest_itemsize(self.stage.body)
         self.run = self._dense_run()
         self.others = self.axes[: -len(self.run)]
 
     def _dense_run(self) -> list[Axis]:
         """The last axis or, if that is too short for whole wide stores, as many as make it long enough."""
-        for count in range(1, min(len(self.axes), 4) + 1):
-            run = self.axes[-count:]
-            if self.phases or self.profile.factors or run[0].extent.terms:
-                break
-            if self.profile.size(*run) % self.widest == 0:
-                return run
-            if self.profile.size(*run) >= WARP:
-                break
-        return self.axes[-1:]
+        size = self.profile.size
+        if self.phases or self.profile.factors or size(self.axes[-1]) >= WARP or not self.is_gpu:
+            return self.axes[-1:]
+        runs = [self.axes[-count:] for count in range(1, len(self.axes) + 1)]
+        runs = [run for run in runs if not any(axis.extent.terms for axis in run)]
+        whole = [run for run in runs if size(*run) % self.widest == 0]
+        return next(iter(whole + [run for run in runs if size(*run) >= WARP]), self.axes[-1:])
 
     @cached_property
     def weights(self) -> list[Read]:
@@ -132,7 +134,8 @@ class _Points:
         waste = math.prod(padding(profile.size(axis), block[axis.var]) for axis in self.others)
         loads = self._loads(block | {axis.var: axis.extent.offset for axis in taps}) / profile.size(*taps)
         addressing = 12 * len(self.axes) / profile.size(*profile.taps)
-        arithmetic = 1 if profile.factors else 2
+        dividing = 16 * (len(self.run) - 1) * block[self.run[-1].var] / points / profile.size(*profile.taps)
+        arithmetic = (1 if profile.factors else 2) + dividing
         return profile.seconds(
             waste * (arithmetic + (loads + addressing) / points), profile.size(*profile.axes) / points
         )

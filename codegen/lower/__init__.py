@@ -71,6 +71,7 @@ def lower(
         shared,
         memory.worker_bytes,
         () if on_cpu else slots,
+        len(graph.inputs) + len(graph.outputs),
     )
     module = module if on_cpu else widen_accesses(module)
     return Lowered(module, tuple(memory.constants), tuple(vectoriser.failures), "\n".join(lines) + "\n")

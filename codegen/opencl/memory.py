@@ -61,7 +61,10 @@ class Access:
         return f"{self._start} + {base}" + (f" + {displacement}" if displacement else "")
 
     def _element(self, lane: int) -> str:
-        return f"*({self._pointer(lane)})"
+        base, displacement = self._place(lane)
+        if base.isdecimal():
+            return f"{self._start}[{int(base) + displacement}]"
+        return f"({self._start} + {base})[{displacement}]" if displacement else f"{self._start}[{base}]"
 
     def _runs(self) -> Iterator[tuple[range, bool]]:
         """The lanes that move together, and whether they are aligned to their size."""
