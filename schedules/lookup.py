@@ -36,7 +36,8 @@ def warn(message: str) -> None:
 
 def format_spec(described: Spec) -> str:
     """As the command line takes it."""
-    shape = "x".join(map(str, described.shape)) or "()"
+    has_words = any(isinstance(size, str) and (len(size) > 1 or size == "x") for size in described.shape)
+    shape = ("," if has_words else "x").join(map(str, described.shape)) or "()"
     quantisation = f":{described.scale}:{described.zero_point}" if isinstance(described.scale, float) else ""
     return f"{shape}:{described.dtype.name}{quantisation}"
 

@@ -16,6 +16,7 @@ from tilewright.dsl.errors import Error, suggest
 
 if TYPE_CHECKING:
     from tilewright.cli.parsing import Tensor
+    from tilewright.dsl.tensors import Program
     from tilewright.runtime.artifact import Artifact
     from tilewright.runtime.kernel import Kernel
 
@@ -41,14 +42,14 @@ def _compile(
     precision: str | None,
     *,
     made_up_constants: bool,
-) -> list[Kernel]:
+) -> tuple[list[Kernel], Program]:
     from tilewright.cli.request import Request
     from tilewright.compiler import as_precision, compile_traced
     from tilewright.runtime.targets import resolve_target
 
     resolved = dict.fromkeys(map(resolve_target, targets))
     program = Request.of(op, *texts).program(made_up_constants=made_up_constants)
-    return [compile_traced(program, target, schedule, as_precision(precision)) for target in resolved]
+    return [compile_traced(program, target, schedule, as_precision(precision)) for target in resolved], program
 
 
 def _runnable(
@@ -59,21 +60,23 @@ def _runnable(
     precision: str | None,
     *,
     made_up_constants: bool,
-) -> tuple[Kernel, dict[str, Tensor | None]]:
-    """A kernel, and what --arg gave for each of its inputs."""
+) -> tuple[Kernel, dict[str, Tensor | None], Program | None]:
+    """A kernel, what --arg gave for each of its inputs, and its definition unless it came from a file."""
     from tilewright.cli.parsing import pairs, read_tensors
     from tilewright.runtime.kernel import artifact_of
     from tilewright.runtime.kernel_file import load
 
     if _is_kernel_file(name):
         _refuse_compiling(name, const=texts[1], set=texts[2], target=target, schedule=schedule, precision=precision)
-        kernel = load(name)
+        kernel, program = load(name), None
     else:
-        (kernel,) = _compile(name, texts, [target or "cpu"], schedule, precision, made_up_constants=made_up_constants)
+        (kernel,), program = _compile(
+            name, texts, [target or "cpu"], schedule, precision, made_up_constants=made_up_constants
+        )
     names, given = artifact_of(kernel).signature.input_names, read_tensors(pairs(texts[0], "--arg"))
     for unknown in given.keys() - names:
         raise Error(f"{kernel.name} has no input {unknown!r}. {suggest(unknown, names)}")
-    return kernel, {name: given.get(name) for name in names}
+    return kernel, {name: given.get(name) for name in names}, program
 
 
 def build(
@@ -94,7 +97,7 @@ def build(
     from tilewright.runtime.kernel import artifact_of
     from tilewright.runtime.kernel_file import save_variants
 
-    kernels = _compile(op, (args, consts, sets), targets or ["cpu"], schedule, precision, made_up_constants=False)
+    kernels, _ = _compile(op, (args, consts, sets), targets or ["cpu"], schedule, precision, made_up_constants=False)
     output = output or Path(f"{kernels[0].name.replace(os.sep, '_')}.twk")
     save_variants(output, kernels)
     print(artifact_of(kernels[0]).signature)
@@ -135,7 +138,7 @@ def run(
     from tilewright.cli.parsing import parse_sizes
     from tilewright.runtime.kernel import artifact_of
 
-    loaded, given = _runnable(kernel, (args, consts, sets), target, schedule, precision, made_up_constants=False)
+    loaded, given, _ = _runnable(kernel, (args, consts, sets), target, schedule, precision, made_up_constants=False)
     for name, tensor in given.items():
         if tensor is None or tensor.data is None:
             raise Error(f"{loaded.name} needs the values of {name}: give --arg {name}=FILE.npy")
@@ -181,7 +184,9 @@ def show(
         if not kernels:
             raise Error(f"{kernel} holds no code for {target}. {suggest(target, variants)}")
     else:
-        kernels = _compile(kernel, (args, consts, sets), [target or "cpu"], schedule, precision, made_up_constants=True)
+        kernels, _ = _compile(
+            kernel, (args, consts, sets), [target or "cpu"], schedule, precision, made_up_constants=True
+        )
     if source:
         print(kernels[0].source(source.lower()).rstrip())
         return
@@ -213,8 +218,11 @@ def bench(
     from tilewright.tuning.measure import format_seconds
     from tilewright.tuning.roofline import describe_hardware
 
-    loaded, given = _runnable(kernel, (args, consts, sets), target, schedule, precision, made_up_constants=True)
-    artifact, times = artifact_of(loaded), sorted(stopwatch_for(loaded, given, parse_sizes(sizes)).samples(seconds))
+    loaded, given, program = _runnable(
+        kernel, (args, consts, sets), target, schedule, precision, made_up_constants=True
+    )
+    watch = stopwatch_for(loaded, given, parse_sizes(sizes), program)
+    artifact, times = artifact_of(loaded), sorted(watch.samples(seconds))
     median, hardware = statistics.median(times), describe_hardware(artifact.code.target)
     if as_json:
         facts = {"name": loaded.name, "target": loaded.target, "hardware": hardware, "origin": artifact.schedule_origin}

@@ -11,6 +11,7 @@ from tilewright.cli.parsing import as_tuples, parse_value, read_tensors
 from tilewright.cli.request import Request, find_op
 from tilewright.dsl.errors import Error
 from tilewright.schedules.toml_text import Table, as_tables, parse_toml, read_text
+from tilewright.tuning.measure import typical_sizes
 from tilewright.tuning.task import Workload
 
 VERSION = 1
@@ -19,7 +20,8 @@ _KEYS = ("op", "name", "calls", "arg", "const", "set", "size")
 
 def workload_of(request: Request, sizes: dict[str, int], name: str = "", calls: float = 1.0) -> Workload:
     examples = {name: tensor.data for name, tensor in request.inputs.items()}
-    return Workload(request.program(made_up_constants=True), sizes, examples, name, calls)
+    program = request.program(made_up_constants=True)
+    return Workload(program, typical_sizes(program.sizes, sizes), examples, name, calls)
 
 
 def _document(path: Path) -> Table:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.memory import HostArray, aligned_copy, empty_aligned
+from tilewright.tuning.labels import expected_labels
 from tilewright.tuning.measure import INTEGER_LIMITS, Stopwatch, place, random_array, value_of
 from tilewright.tuning.problem import Problem
 
@@ -25,6 +25,7 @@ def _solve(program: Program, problem: Problem) -> list[HostArray]:
     """The inputs, then the outputs, then their tolerances."""
     # An example of zeros only says what shape to expect, and would let nearly any kernel pass.
     examples = {name: x for name, x in problem.examples.items() if x.size and np.any(x != x.flat[0])}
+    examples = {**expected_labels(program, problem.sizes), **examples}
     for limit in INTEGER_LIMITS:
         inputs = [
             examples[array.name]
@@ -32,9 +33,8 @@ def _solve(program: Program, problem: Problem) -> list[HostArray]:
             else random_array(tuple(value_of(e, problem.sizes) for e in array.shape), array.dtype, position, limit)
             for position, array in enumerate(program.inputs)
         ]
-        sizes = {var.name: problem.sizes[var.name] for var in program.sizes}
         try:
-            outputs, tolerances = evaluate_with_tolerances(program, inputs, sizes, problem.precision)
+            outputs, tolerances = evaluate_with_tolerances(program, inputs, problem.sizes, problem.precision)
         except Error as error:
             message = error.message
         else:
@@ -67,7 +67,7 @@ class Exam:
         self._names = [array.name for array in program.outputs]
         self._inputs: list[Any] = [aligned_copy(array) for array in arrays[:inputs]]
         self._wanted, self._tolerances = arrays[inputs : inputs + outputs], arrays[inputs + outputs :]
-        self._sizes: Mapping[str, int] = {var.name: problem.sizes[var.name] for var in program.sizes}
+        self._sizes = problem.sizes
         self._poisons = [_poison(want) for want in self._wanted]
         self._accepted = self._wanted.copy()
         self._memory = [empty_aligned((want.nbytes + 2 * _GUARD_BYTES,), np.dtype("uint8")) for want in self._wanted]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.schedules.file import Entry
+from tilewright.runtime.kernel_file import from_bytes
+from tilewright.schedules.file import Entry, parse_schedules
 from tilewright.tuning.measure import format_seconds
 from tilewright.tuning.task import Task, Trial
 
@@ -27,14 +28,17 @@ class Result:
     @property
     def entry(self) -> Entry:
         microseconds = self.seconds and self.seconds * 1e6
-        return Entry(self.task.program.name, self.winner.directives, self.task.match, microseconds, self.winner.picks)
+        directives, kernel = self.winner.directives, self.winner.outcome.kernel
+        if kernel and not directives:  # the default scheduler won: spell out what it did
+            directives = parse_schedules(from_bytes(kernel).source("schedule"))[0].stages
+        return Entry(self.task.program.name, directives, self.task.match, microseconds, self.winner.picks)
 
     def summary(self) -> str:
         counts = self.task.counts
         failures = ", ".join(f"{count} {status}" for status, count in counts.items() if status != "ok")
         trials = f"{counts.total()} trials" + (f" ({failures})" if failures else "")
         if self.seconds is None:
-            verdict = f"nothing was measured in the time, so the {self.winner.origin} stays"
+            verdict = f"the budget ran out before anything was measured, so the {self.winner.origin} stays"
         elif self.before is None:
             verdict = format_seconds(self.seconds)
         elif self.winner is self.before:

@@ -146,7 +146,9 @@ class Task:
         # Typical sizes steer the sketches, so with those their defaults are not what `tw.compile` would use.
         defaults = {} if self.problem.sizes else {unit.name: unit.search.default for unit in self.units}
         for origin, entry in {origin: entry for entry, origin in found}.items():
-            stages, picks = (entry.stages, entry.picks) if entry else (self.merged(defaults) if defaults else {}, defaults)
+            stages, picks = (
+                (entry.stages, entry.picks) if entry else (self.merged(defaults) if defaults else {}, defaults)
+            )
             yield Trial(stages, picks, Outcome("timeout"), origin)
 
     @functools.cached_property
