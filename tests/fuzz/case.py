@@ -1,0 +1,136 @@
+"""One op with its tensors, schedule and target; how to draw one, and how to judge the kernel."""
+
+import textwrap
+import traceback
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+import tilewright as tw
+from tests.fuzz.arrays import Guarded, random_values
+from tests.fuzz.programs import random_op
+from tests.fuzz.schedules import directive_schedule, sketch_schedule
+from tilewright.compiler import compile_program
+from tilewright.declare import program_of
+from tilewright.dsl.errors import ScheduleError
+from tilewright.dsl.index import evaluate_index
+from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
+from tilewright.runtime.targets import resolve_target
+from tilewright.schedules.file import format_schedule, parse_schedules
+
+
+class Invalid(Exception):
+    """The op is not a legal one, so it says nothing about the compiler."""
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str  # of a function named `fuzzed`
+    tensors: list  # shape, dtype and whether it is a constant, for each parameter
+    sizes: dict = field(default_factory=dict)
+    stages: str = ""  # the lines of a schedule file that start with "stages."
+    target: str = "cpu"
+    seed: int = 0  # of the data and where it lies
+    views: bool = False
+    scheduler: str = "default"  # the stages came from random "directives", or from the choices of "sketches"
+
+    @property
+    def directives(self):
+        return parse_schedules(f'version = 1\n[[schedule]]\nop = "fuzzed"\n{self.stages}')[0].stages
+
+    def scheduled(self, directives):
+        return replace(self, stages=format_schedule("fuzzed", directives).partition('"fuzzed"\n')[2])
+
+    def reproducer(self):
+        fields = [f'r"""\n{v.strip()}\n"""' if "\n" in str(v) else repr(v) for v in vars(self).values()]
+        return "from tests.fuzz.case import Case, check\n\ncheck(Case(\n" + ",\n".join(fields) + ",\n))\n"
+
+
+def traced(case):
+    """The program, and the values of its inputs."""
+    names = {"tw": tw, "np": np}
+    exec(textwrap.dedent(case.source), names)
+    arguments, inputs = [], []
+    for position, (shape, dtype, constant) in enumerate(case.tensors):
+        rng = np.random.default_rng([case.seed, position])
+        values = random_values(rng, [case.sizes.get(size, size) for size in shape], dtype)
+        arguments.append(tw.const(values) if constant else tw.spec(shape, dtype))
+        inputs += [] if constant else [values]
+    try:
+        return program_of(tw.op(names["fuzzed"]), *arguments), inputs
+    except tw.Error as error:
+        if error.__cause__ and traceback.extract_tb(error.__cause__.__traceback__)[-1].filename != "<string>":
+            raise  # a Python error inside the tracer, rather than in the op
+        raise Invalid(str(error)) from None
+
+
+def draw_op(random, target):
+    return Case(*random_op(random), "", target, random.randrange(1000), random.randrange(8) == 7)
+
+
+def draw_schedule(random, case):
+    scheduler = random.choice(["default", "sketches", "directives", "directives", "directives"])
+    if scheduler == "default":
+        return case
+    draw = sketch_schedule if scheduler == "sketches" else directive_schedule
+    return replace(case.scheduled(draw(random, traced(case)[0], resolve_target(case.target))), scheduler=scheduler)
+
+
+def compiled(case, program):
+    """The kernel and the directives that it has: of random ones, those that the compiler refuses are dropped."""
+    directives = {
+        stage: tuple(replace(each, where=f"{stage}:{position}") for position, each in enumerate(listed))
+        for stage, listed in case.directives.items()
+    }
+    while True:
+        try:
+            return compile_program(program, resolve_target(case.target), directives, "fuzzer", cache=False), directives
+        except ScheduleError as error:
+            if case.scheduler != "directives" or not directives:
+                raise
+            fewer = {stage: tuple(x for x in xs if x.where != error.where) for stage, xs in directives.items()}
+            if fewer == directives:  # a refusal of the stages together: give one of them the default
+                blamed = [stage for stage in fewer if f"stage {stage!r}" in error.message]
+                del fewer[(blamed or list(fewer))[-1]]
+            directives = fewer
+
+
+def check(case):
+    """Raises unless the kernel agrees with the evaluator. Returns the directives used, and whether both failed."""
+    program, inputs = traced(case)
+    sizes = {var.name: case.sizes[var.name] for var in program.sizes}
+    shapes = [[_extent(n, program, sizes) for n in array.shape] for array in program.outputs]
+    try:
+        expected = evaluate_with_tolerances(program, inputs, sizes)
+    except tw.Error as error:
+        if error.message.startswith("fuzzed: "):  # the sizes miss a requirement
+            raise Invalid(str(error)) from None
+        expected = None
+    kernel, directives = compiled(case, program)
+    rng = np.random.default_rng(case.seed)
+    for at_end in (True, False):
+        given = [Guarded.holding(x, at_end, case.views, rng.integers(2)) for x in inputs]
+        pairs = zip(shapes, program.outputs, strict=True)
+        outputs = [Guarded(shape, array.dtype, at_end, case.views, rng.integers(2)) for shape, array in pairs]
+        out = tuple(each.array for each in outputs)
+        try:
+            kernel(*[each.array for each in given], out=out if program.returns_tuple else out[0], sizes=sizes)
+        except tw.Error:
+            if expected is None:
+                continue
+            raise
+        assert expected is not None, "the kernel passed over data that the definition refuses"
+        for each, values in zip(given, inputs, strict=True):
+            assert each.take().tobytes() == values.tobytes(), "an input was written"
+        for output, want, tolerance in zip(outputs, *expected, strict=True):
+            got = output.take()
+            wrong = mismatches(got, want, tolerance)
+            assert not wrong.any(), (
+                f"wrong values: {wrong.sum()} of {wrong.size}, first at {np.argwhere(wrong)[:1].tolist()}: "
+                f"{got[wrong][:4]} instead of {want[wrong][:4]}"
+            )
+    return directives, expected is None
+
+
+def _extent(index, program, sizes):
+    return evaluate_index(index, {var: sizes[var.name] for var in program.sizes})

@@ -1,0 +1,361 @@
+"""Random ops, as the source text that a user would write.
+
+Ops grow from the result backwards: a read picks its indices first, and then gets a tensor of exactly the size that
+they reach, so that any step beyond them meets a guard page.
+"""
+
+import math
+from typing import NamedTuple
+
+FLOATS = ["float32"] * 6 + ["float16", "float64"]
+INTEGERS = ["int32", "int32", "uint8", "int8", "int16", "uint16", "uint32", "int64", "uint64"]
+EXTENTS = [2, 1, 3, 3, 4, 5, 7, 8, 8, 11, 13, 16, 17, 24, 31, 37]
+TAPS = [2, 1, 3, 3, 4, 5, 7, 9, 16, 19]
+MOST_POINTS = 6000
+
+
+class Size(NamedTuple):
+    text: str
+    value: int
+
+    @property
+    def fixed(self):
+        return self.text.isdigit()
+
+
+class Axis(NamedTuple):
+    name: str
+    extent: Size
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple
+    dtype: str
+
+
+def fixed(value):
+    return Size(str(max(value, 0)), max(value, 0))
+
+
+def listed(items):
+    items = list(items)
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def extents(axes):
+    return listed(axis.extent.text for axis in axes)
+
+
+def function(axes, body):
+    return f"lambda {', '.join(axis.name for axis in axes)}: {body}"
+
+
+class Writer:
+    def __init__(self, random):
+        self.random, self.pick = random, random.choice
+        self.lines, self.tensors, self.arguments, self.sizes = [], [], [], {}
+        self.symbolic = self.chance(0.3)
+        self.stages_left = self.pick([0, 1, 1, 2, 3])
+        self.reductions_left = 3
+        self.usual = self.dtype()
+        self.count = 0
+
+    def chance(self, probability):
+        return self.random.randrange(100) >= 100 - 100 * probability
+
+    def name(self, prefix):
+        self.count += 1
+        return f"{prefix}{self.count}"
+
+    def dtype(self):
+        return self.pick(FLOATS * 2 + INTEGERS + ["bool"])
+
+    def symbol(self, value):
+        name = self.name("n")
+        self.sizes[name] = value
+        self.lines.append(f"{name} = tw.size({name!r})")
+        return Size(name, value)
+
+    def size(self, choices, room):
+        value = 0 if self.chance(0.03) else self.pick([n for n in choices if n <= room] or [1])
+        if not (self.symbolic and self.chance(0.5)):
+            return fixed(value)
+        known = [Size(*each) for each in self.sizes.items() if each[1] <= room]
+        return self.pick(known) if known and self.chance(0.3) else self.symbol(value)
+
+    def derived(self, text, value, parts):
+        if all(part.fixed for part in parts):
+            return fixed(value)
+        return Size(f"tw.maximum({text}, 0)" if value < 0 or self.chance(0.1) else f"({text})", max(value, 0))
+
+    def axes(self, prefix, count, choices, around=()):
+        axes = []
+        for _ in range(count):
+            room = MOST_POINTS // math.prod(max(axis.extent.value, 1) for axis in [*around, *axes])
+            axes.append(Axis(self.name(prefix), self.size(choices, room)))
+        return axes
+
+    # Indices
+
+    def affine(self, axes):
+        """An index that starts at 0 or above, and the extent that just holds it."""
+        if len(axes) == 1 and self.chance(0.6):
+            return axes[0]
+        sizes = [axis.extent for axis in axes]
+        if len(axes) == 2 and self.chance(0.15):
+            (i, m), (j, n) = axes
+            return f"{i} * {n.text} + {j}", self.derived(f"{m.text} * {n.text}", m.value * n.value, sizes)
+        offset = self.pick([0, 0, 0, 1, 2])
+        terms, last, value = [str(offset)] * (offset > 0 or not axes), [str(offset)], offset
+        for name, extent in axes:
+            step = self.pick([1, 1, 1, 1, 2, 2, 3, 4])
+            term = f"({extent.text} - 1 - {name})" if self.chance(0.12) else name
+            terms.append(term if step == 1 else f"{step} * {term}")
+            last.append(f"{step} * ({extent.text} - 1)")
+            value += step * (extent.value - 1)
+        index, last = " + ".join(terms), " + ".join(last)
+        by = self.pick([2, 2, 3, 4, 5])
+        if self.chance(0.15):
+            return f"({index}) // {by}", self.derived(f"({last}) // {by} + 1", value // by + 1, sizes)
+        if self.chance(0.06):
+            return f"({index}) % {by}", fixed(by)
+        return index, self.derived(f"{last} + 1", value + 1, sizes)
+
+    def index(self, axes, depth=2):
+        """Any index at all."""
+        if not depth or self.chance(0.25):
+            if not axes or self.chance(0.15):
+                return self.pick(["1", "0", "2", "3", "(-1)", "5", *self.sizes])
+            return self.pick(axes).name
+        a, b = self.index(axes, depth - 1), self.index(axes, depth - 1)
+        by = self.pick([2, 2, 3, 4, 5, 8, -2, -3])
+        forms = [f"({a} + {b})", f"({a} - {b})", f"({a} * {by})", f"({a} // {by})", f"({a} % {by})", f"({a} - {by})"]
+        rare = [f"tw.minimum({a}, {b})", f"tw.maximum({a}, {b})", f"abs({a})", f"({a} * {b})"]
+        rare += [f"tw.where({a} < {by}, {a}, {b})"]
+        rare += [f"({a} {self.pick(['//', '%'])} ({self.pick(axes).name} + {b}))"] if axes else []
+        return self.pick(forms * 3 + rare)
+
+    def position(self, axes):
+        """An index, perhaps loaded from a tensor."""
+        if self.chance(0.12):
+            return self.read(axes, self.pick(INTEGERS), 0)
+        return self.index(axes, self.pick([1, 2, 3]))
+
+    def condition(self, axes, depth):
+        if self.chance(0.2):
+            return f"({self.condition(axes, depth - 1)} {self.pick('&|')} {self.condition(axes, 0)})"
+        compare = self.pick(["<", "<=", ">", ">=", "==", "!="])
+        if self.chance(0.3):
+            dtype = self.usual if self.chance(0.7) else self.dtype()
+            return f"({self.value(axes, dtype, depth - 1)} {compare} {self.operand(axes, dtype, 0)})"
+        if self.chance(0.25):
+            return f"({self.index(axes, 1)} % {self.pick([2, 3, 4])} == {self.pick([0, 0, 1])})"
+        return f"({self.index(axes)} {compare} {self.index(axes, 1)})"
+
+    # Tensors
+
+    def tensor(self, shape, dtype, depth):
+        if self.stages_left and depth and self.chance(0.7):
+            self.stages_left -= 1
+            return self.stage(shape, dtype)
+        given = []
+        for size in shape:
+            plain = size if size.fixed or size.text in self.sizes else self.symbol(size.value)
+            if plain is not size:
+                self.lines.append(f"tw.require({plain.text} {self.pick(['==', '>='])} {size.text})")
+            given.append(plain.value if plain.fixed else plain.text)
+        constant = all(size.fixed for size in shape) and self.chance(0.25)
+        self.tensors.append(Tensor(self.name("x"), tuple(shape), dtype))
+        self.arguments.append((self.tensors[-1].name, tuple(given), dtype, constant))
+        return self.tensors[-1]
+
+    def read(self, axes, dtype, depth):
+        stored = dtype if self.chance(0.85) else self.dtype()
+        if self.tensors and self.chance(0.35):
+            tensor = self.pick(self.tensors[::-1])
+            text, stored = self.read_again(tensor, axes), tensor.dtype
+        elif self.chance(0.15):
+            shape = [axis.extent for axis in self.axes("i", self.pick([1, 2]), EXTENTS)]
+            text = self.read_again(self.tensor(shape, stored, depth), axes)
+        else:
+            text = self.read_fitted(self.grouped([axis for axis in axes if not self.chance(0.2)]), stored, depth)
+        return text if stored == dtype else f"{text}.astype({dtype!r})"
+
+    def grouped(self, axes):
+        """The axes in groups of one or two, each of which makes one index."""
+        axes, groups = list(axes), []
+        while axes:
+            groups.append([axes.pop(self.random.randrange(len(axes)) if self.chance(0.2) else 0)])
+            if axes and self.chance(0.3):
+                groups[-1].append(axes.pop())
+        return groups
+
+    def read_fitted(self, groups, dtype, depth):
+        indices, shape, padded = [], [], False
+        for group in groups:
+            index, size = self.affine(group)
+            if self.chance(0.3 if len(group) > 1 else 0.06):
+                before, after, padded = self.pick([1, 0, 2]), self.pick([1, 0, 2]), True
+                index = f"{index} - {before}"
+                size = self.derived(f"{size.text} - {before + after}", size.value - before - after, [size])
+            indices.append(index)
+            shape.append(size)
+        if math.prod(size.value for size in shape) > 8 * MOST_POINTS:
+            shape, padded = [fixed(min(size.value, 5)) for size in shape], True
+        name = self.tensor(shape, dtype, depth).name
+        return self.get(name, indices, dtype) if padded else f"{name}[{listed(indices)}]"
+
+    def get(self, name, indices, dtype):
+        return f"{name}.get({listed(indices)}, {self.pick([0, 0, 0, 1]) if dtype != 'bool' else False})"
+
+    def read_again(self, tensor, axes):
+        """A read of a tensor whose size owes nothing to these axes."""
+        indices, loose = [], False
+        for size in tensor.shape:
+            alike = [axis.name for axis in axes if axis.extent == size]
+            index = self.pick(alike) if alike and self.chance(0.8) else self.position(axes)
+            if index in alike and self.chance(0.7):
+                pass
+            elif size.value and self.chance(0.5):
+                index = self.pick([f"{index} % {size.text}", f"tw.clip({index}, 0, {size.text} - 1)"])
+            elif not ("[" in index and self.chance(0.5)):  # a loaded index may be left to the check at run time
+                index, loose = f"{index} + {self.pick([0, 1, 2])}" if "[" in index else f"{index} - 1", True
+            indices.append(index)
+        if not loose:
+            return f"{tensor.name}[{listed(indices)}]"
+        if self.chance(0.8):
+            return self.get(tensor.name, indices, tensor.dtype)
+        pairs = zip(indices, tensor.shape, strict=True)
+        outside = " | ".join(f"({index} < 0) | ({index} >= {size.text})" for index, size in pairs)
+        return f"tw.where({outside}, np.{tensor.dtype}(1), {tensor.name}[{listed(indices)}])"
+
+    # Values
+
+    def operand(self, axes, dtype, depth):
+        if dtype == "bool" or not self.chance(0.35):
+            return self.value(axes, dtype, depth)
+        return self.pick(["2", "1", "0", "3", "7"] + ["0.5", "(-1.5)"] * ("float" in dtype))
+
+    def value(self, axes, dtype, depth):
+        if depth <= 0 or self.chance(0.2):
+            if axes and self.chance(0.06):
+                return f"({self.pick(axes).name} + {self.index(axes)}).astype({dtype!r})"
+            return self.read(axes, dtype, 1)
+        if self.reductions_left and self.chance(0.12):
+            return self.reduction(axes, dtype, depth - 1)
+        if self.chance(0.08):
+            return f"{self.value(axes, self.dtype(), depth - 1)}.astype({dtype!r})"
+        if dtype in ("int32", "uint32") and self.chance(0.03):
+            return f"tw.bitcast({self.read_fitted([[axis] for axis in axes], 'float32', 0)}, {dtype!r})"
+        first = self.value(axes, dtype, depth - 1)
+        if self.chance(0.2):
+            return f"tw.where({self.condition(axes, depth - 1)}, {first}, {self.operand(axes, dtype, depth - 1)})"
+        if self.chance(0.01):
+            return f"tw.checked({first}, {self.condition(axes, 0)}, 'refused')"
+        if dtype == "bool":
+            return f"(~{first} {self.pick('&|^')} {self.condition(axes, depth - 1)})"
+        if self.chance(0.2):
+            maths = ["floor", "ceil", "rint", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos"]
+            return self.pick(["-", "abs", *([f"tw.{f}" for f in maths] if "float" in dtype else "~")]) + f"({first})"
+        second = self.operand(axes, dtype, depth - 1)
+        op = self.pick([*"++-**", "maximum", "minimum", *(["/"] if "float" in dtype else "&|^")])
+        op = self.pick(["//", "%", *(["**"] if "float" in dtype else ["<<", ">>"])]) if self.chance(0.1) else op
+        return f"tw.{op}({first}, {second})" if op.isalpha() else f"({first} {op} {second})"
+
+    def product(self, axes, taps, dtype):
+        """The term of a contraction: each operand moves with its own share of the axes, and some taps slide."""
+        left, right = [], []
+        for axis in axes:
+            for side in self.pick([[left], [right], [left], [right], [left, right]]):
+                side.append([axis])
+        for tap in taps:
+            right.insert(self.random.randint(0, len(right)), [tap])
+            sliding = [group for group in left if len(group) == 1 and group[0] in axes]
+            if sliding and self.chance(0.5):
+                sliding[-1].append(tap)
+            else:
+                left.insert(self.random.randint(0, len(left)), [tap])
+        stored = self.pick(["int8", "uint8"]) if dtype == "int32" and self.chance(0.6) else dtype
+        widen = f".astype({dtype!r})" * (stored != dtype)
+        return " * ".join(self.read_fitted(side, stored, 1) + widen for side in (left, right))
+
+    def reduction(self, axes, dtype, depth):
+        self.reductions_left -= 1
+        taps = self.axes("r", self.pick([1, 1, 2, 2, 3]), TAPS, axes)
+        kinds = ["sum"] * 6 + ["max", "max", "min", "prod"] + ["argmax", "argmin"] * (1 + ("int" in dtype))
+        kind = self.pick(kinds)
+        if kind == "sum" and self.chance(0.6):
+            term = self.product(axes, taps, dtype)
+        else:
+            term = self.value([*axes, *taps], self.usual if kind.startswith("arg") else dtype, depth)
+        where = f", where={function(taps, self.condition([*axes, *taps], 0))}" if self.chance(0.25) else ""
+        return f"tw.{kind}({function(taps, term)}, {extents(taps)}{where}).astype({dtype!r})"
+
+    # Stages
+
+    def stage(self, shape, dtype):
+        """Of any shape, if `shape` is None."""
+        name = self.name("s")
+        if dtype != "bool" and self.chance(0.28):
+            shape, text = self.scatter(shape, dtype)
+        else:
+            axes = [Axis(self.name("i"), size) for size in shape or ()]
+            axes = self.axes("i", self.pick([2, 1, 1, 2, 2, 3, 3, 4, 0]), EXTENTS) if shape is None else axes
+            shape, body = [axis.extent for axis in axes], self.body(axes, dtype)
+            text = f"tw.compute({extents(axes)}, {function(axes, body)}"
+        self.lines.append(f"{name} = {text}, name={name!r})")
+        self.tensors.append(Tensor(name, tuple(shape), dtype))
+        return self.tensors[-1]
+
+    def body(self, axes, dtype):
+        if not (self.reductions_left and self.chance(0.45)):
+            return self.value(axes, dtype, self.pick([0, 1, 1, 2, 2, 3]))
+        total = self.reduction(axes, dtype, self.pick([0, 0, 1, 2]))
+        if dtype == "bool" or self.chance(0.6):
+            return total
+        other = self.operand(axes, dtype, 0)
+        return self.pick([f"{total} + {other}", f"tw.where({self.condition(axes, 0)}, {total}, {other})"])
+
+    def scatter(self, shape, dtype):
+        points = self.axes("p", self.pick([1, 2, 2, 3]), EXTENTS[:-3])
+        taps = self.axes("t", self.pick([1, 0, 1, 2]), TAPS[:6], points)
+        over = points + taps
+        groups = [[point] for point in points]
+        for group in groups[::-1][: self.random.randint(0, len(taps))]:
+            group.append(taps.pop())
+        groups = groups if shape is None else (groups + [[]] * len(shape))[: len(shape)]
+        at, reached = [], []
+        for group in groups:
+            index, size = self.affine(group)
+            crop = self.pick([0, 0, 0, 1, 2])
+            at.append(self.position(over) if self.chance(0.2) else f"{index} - {crop}" if crop else index)
+            reached.append(self.derived(f"{size.text} - {2 * crop}", size.value - 2 * crop, [size]))
+        if shape is None:
+            small = math.prod(size.value for size in reached) < 8 * MOST_POINTS
+            shape = reached if small else [fixed(7)] * len(reached)
+        combine = self.pick(["add", "add", "add", "max", "min", "set", "set"])
+        if combine == "add" and self.chance(0.6):
+            value = self.product(points, over[len(points) :], dtype)
+        else:
+            value = self.value(over, dtype, self.pick([0, 0, 1, 2]))
+        if self.chance(0.3):
+            self.random.shuffle(over)
+        options = [f"combine={combine!r}", f"init={self.pick([0, 0, 0, 1, 3])}"]
+        options += [f"dtype={dtype!r}"] * (dtype != "float16")
+        options += [f"where={function(over, self.condition(over, 0))}"] if self.chance(0.2) else []
+        options += ["outside='error'"] * self.chance(0.06)
+        parts = [listed(size.text for size in shape), extents(over), function(over, listed(at)), function(over, value)]
+        return shape, f"tw.scatter({', '.join(parts + options)}"
+
+
+def random_op(random):
+    """The source of a function `fuzzed`; its tensors, as (shape, dtype, whether constant); and the sizes to run."""
+    writer = Writer(random)
+    results = [writer.stage(None, writer.usual).name]
+    if writer.chance(0.1):
+        earlier = [tensor.name for tensor in writer.tensors[:-1] if tensor.name.startswith("s")]
+        results.append(writer.pick(earlier) if earlier else writer.stage(None, writer.dtype()).name)
+    lines = [*writer.lines, f"return {', '.join(results)}"]
+    header = f"def fuzzed({', '.join(name for name, *_ in writer.arguments)}):"
+    return "\n    ".join([header, *lines]), [tuple(rest) for _, *rest in writer.arguments], writer.sizes

@@ -1,0 +1,170 @@
+"""Random schedules. They are mostly legal; whichever directive the compiler refuses is dropped afterwards."""
+
+import math
+from dataclasses import dataclass
+
+from tilewright.compiler import graph_of, tunable
+from tilewright.dsl.stages import disjoint_axes
+from tilewright.dsl.tensors import Compute, Scatter, topological
+from tilewright.runtime.targets import CpuTarget
+from tilewright.schedules import directives as d
+
+MOST_UNROLLED, MOST_LANES, MOST_ITEMS = 8, 32, 32
+
+
+@dataclass
+class Loop:
+    name: str
+    extent: int | None
+    reduces: bool
+    kind: str = "serial"
+
+
+def sketch_schedule(random, program, target):
+    """What the tuner might try."""
+    chosen = {}
+    for _, sketches in tunable(program, target)[::-1]:
+        sketch = random.choice(sketches)
+        for _ in range(5):
+            found = sketch.directives({key: random.choice(values) for key, values in sketch.space.items()})
+            if found is not None:
+                chosen = {**found, **chosen}
+                break
+    return chosen
+
+
+def directive_schedule(random, program, target):
+    stages = [array for array in topological(program.outputs) if isinstance(array, Compute | Scatter)]
+    kept = {array.name: () for array in stages if random.randrange(4)}
+    graph = graph_of(program, kept)
+    chosen, places = {}, {}
+    for stage in reversed(graph.stages):
+        hosts = [place for reader in graph.consumers[stage.array] for place in places.get(reader.name, [])]
+        movable = stage.array not in graph.outputs and not stage.combine
+        style = random.randrange(12)
+        if style == 0 and movable:
+            chosen[stage.name], places[stage.name] = (d.Inline(),), hosts
+        elif style != 1 or stage.name in kept:
+            placed = [d.ComputeAt(random.choice(hosts))] if hosts and movable and style > 3 else []
+            shaper = Shaper(random, stage, isinstance(target, CpuTarget), bool(placed))
+            if style not in (1, 4):
+                shaper.shape()
+                places[stage.name] = [f"{stage.name}.{name}" for name in shaper.places()] + hosts * bool(placed)
+            chosen[stage.name] = (*shaper.directives, *placed) or (d.Inline(False),) * (style == 1)
+    return chosen
+
+
+class Shaper:
+    def __init__(self, random, stage, on_cpu, placed):
+        self.random, self.stage, self.on_cpu, self.placed = random, stage, on_cpu, placed
+        apart = disjoint_axes(stage)
+        axes = stage.axes + stage.reduce_axes
+        self.loops = [Loop(var.name, extent.constant, var not in apart) for var, extent in axes]
+        self.directives = []
+
+    def shape(self):
+        if self.stage.reduction and not self.placed and not self.random.randrange(10):
+            self.split_reduction()
+        steps = [self.split, self.split, self.split, self.fuse, self.reorder, self.reorder]
+        for _ in range(self.random.randint(0, 5)):
+            if self.loops:
+                self.random.choice(steps)()
+        marks = [self.vectorize, self.vectorize, self.vectorize, self.unroll, self.unroll, self.parallel]
+        marks += [self.partition, self.accumulate] + [self.bind, self.bind, self.reduce_across] * (not self.on_cpu)
+        for _ in range(self.random.randint(0, 5)):
+            self.random.choice(marks)()
+        copies = [self.pack, self.pack, self.pack, self.prefetch] + [self.share] * 2 * (not self.on_cpu)
+        for _ in range(self.random.choice([0, 0, 1, 1, 2]) if self.stage.producers and self.places() else 0):
+            self.random.choice(copies)(self.random.choice(self.stage.producers).name)
+
+    def places(self):
+        return [loop.name for loop in self.loops if loop.kind != "vector"]
+
+    def split_reduction(self):
+        parts, axis = self.random.choice([2, 1, 3, 4, 7]), self.random.choice(self.stage.reduce_axes).var.name
+        self.directives.append(d.SplitReduction(axis, parts))
+        self.loops = [loop for loop in self.loops if not loop.reduces] + [Loop(f"{axis}_part", parts, True)]
+
+    def split(self, loop=None, most=16):
+        loop = loop or self.random.choice(self.loops)
+        by = self.random.choice([n for n in (2, 1, 2, 3, 3, 4, 4, 5, 8, 8, 16) if n <= most])
+        tails = ["guard", "peel", "pad"] + ["shift"] * 2 * (not loop.reduces and not self.stage.combine)
+        count = None if loop.extent is None else -(-loop.extent // by)
+        halves = [Loop(f"{loop.name}o", count, loop.reduces), Loop(f"{loop.name}i", by, loop.reduces)]
+        self.directives.append(d.Split(loop.name, by, (halves[0].name, halves[1].name), self.random.choice(tails)))
+        at = self.loops.index(loop)
+        self.loops[at : at + 1] = halves
+        return halves[1]
+
+    def fuse(self):
+        reduces = self.random.choice(self.loops).reduces
+        alike = [loop for loop in self.loops if loop.reduces == reduces]
+        if len(alike) < 2:
+            return
+        parts = self.random.sample(alike, self.random.randint(2, min(len(alike), 3)))
+        parts = sorted(parts, key=self.loops.index) if self.random.randrange(3) else parts
+        sizes = [part.extent for part in parts]
+        fused = Loop(f"f{len(self.directives)}", None if None in sizes else math.prod(sizes), reduces)
+        self.directives.append(d.Fuse(tuple(part.name for part in parts), fused.name))
+        self.loops = [fused if loop is parts[0] else loop for loop in self.loops if loop not in parts[1:]]
+
+    def reorder(self):
+        moved = self.random.sample(self.loops, self.random.randint(min(2, len(self.loops)), len(self.loops)))
+        self.directives.append(d.Reorder(tuple(loop.name for loop in moved)))
+        queue = iter(moved)
+        self.loops = [next(queue) if loop in moved else loop for loop in self.loops]
+
+    def mark(self, kind, directive, allowed=lambda loop: True, most=None):
+        """Now and then on a loop that is not `allowed`: the compiler must then refuse, or still be right."""
+        free = [x for x in self.loops if x.kind == "serial" and (allowed(x) or not self.random.randrange(12))]
+        if not free:
+            return
+        loop = self.random.choice(free)
+        if most:
+            room = most // math.prod(max(x.extent, 1) for x in self.loops if x.kind == kind)
+            loop = self.split(loop, max(room, 1)) if loop.extent is None or loop.extent > room else loop
+        loop.kind = kind
+        self.directives.append(directive(loop.name))
+
+    def vectorize(self):
+        self.mark("vector", d.Vectorize, lambda loop: not (loop.reduces and self.stage.combine), MOST_LANES)
+
+    def unroll(self):
+        self.mark("unroll", d.Unroll, most=MOST_UNROLLED)
+
+    def parallel(self):
+        if self.on_cpu or not self.placed:
+            first = [loop for loop in self.loops if loop.kind != "parallel"][:1]
+            self.mark("parallel", d.Parallel, lambda loop: not loop.reduces and loop in first)
+
+    def bind(self):
+        to = self.random.choice(["group", "item", "item"])
+        if not self.placed:
+            self.mark(to, lambda name: d.Bind(name, to), lambda loop: not loop.reduces, MOST_ITEMS * (to == "item"))
+
+    def reduce_across(self):
+        self.mark("item", d.ReduceAcross, lambda loop: loop.reduces, MOST_ITEMS)
+
+    def partition(self):
+        self.mark("serial", d.Partition)
+
+    def accumulate(self):
+        if self.stage.reduction:
+            self.mark("serial", d.Accumulate, lambda loop: loop.reduces)
+
+    def layout(self, at):
+        names = [loop.name for loop in self.loops]
+        inner = names[names.index(at) + 1 :] if at else names
+        return tuple(self.random.sample(inner, self.random.randint(0, min(len(inner), 2))))
+
+    def pack(self, tensor):
+        at = self.random.choice(["", self.random.choice(self.places())])
+        self.directives.append(d.Pack(tensor, at, self.layout(at)))
+
+    def prefetch(self, tensor):
+        self.directives.append(d.Prefetch(tensor, self.random.choice(self.places()), self.random.choice([1, 2, 64])))
+
+    def share(self, tensor):
+        at = self.random.choice(self.places())
+        pad, double = self.random.choice([0, 0, 1, 4]), self.random.choice([False, True])
+        self.directives.append(d.Share(tensor, at, self.layout(at), pad, double))
