@@ -1,0 +1,117 @@
+"""How well the tuner searches: against simpler searches at equal trials, and against itself with more time."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tilewright as tw
+from benchmarks.cpu import bound_call
+from benchmarks.timing import alternate
+from benchmarks.workloads import Call, Row, call_of, data_of, listed_rows
+from tilewright.declare import program_of
+from tilewright.runtime.targets import resolve_target
+from tilewright.schedules import lookup
+from tilewright.schedules.directives import StageDirectives
+from tilewright.tuning.problem import Job, Outcome
+from tilewright.tuning.roofline import describe_hardware
+from tilewright.tuning.search import Candidate, Search
+from tilewright.tuning.task import Task, Workload
+from tilewright.tuning.worker import Worker
+
+_STRATEGIES: dict[str, Callable[[Search], Candidate | None]] = {
+    "guided": lambda search: search.propose(),
+    "no model": lambda search: search.propose(hurry=True),
+    "random": lambda search: next(filter(None, (search.claim(search.stranger()) for _ in range(10_000))), None),
+}
+_FINALISTS = 3
+
+
+def _run(worker: Worker, task: Task, job: Job) -> list[Outcome]:
+    worker.start(task.parcel, job)
+    worker.compile()
+    worker.check()
+    worker.time()
+    return worker.finish()
+
+
+def _best_of(strategy: str, call: Call, trials: int, seed: int, worker: Worker) -> tuple[Task, StageDirectives]:
+    """Every strategy starts from the default schedule, knows no tuned shapes, and ends with a play-off."""
+    program = program_of(call.op, *call.tensors, **call.attributes)
+    task = Task(Workload(program), resolve_target("cpu"), "exact", None, None, seed)
+    (unit,) = task.units
+    search, results = Search(unit.members[unit.name], (), seed), []
+    candidates = itertools.chain([search.propose()], iter(lambda: _STRATEGIES[strategy](search), None))
+    for pick, directives in itertools.islice(filter(None, candidates), trials):
+        to_beat = min((seconds for seconds, _ in results), default=math.inf)
+        (outcome,) = _run(worker, task, Job(None, (directives,), 0.025, to_beat))
+        search.learn(pick, outcome.seconds)
+        results.append((outcome.seconds, directives))
+    finalists = [directives for _, directives in sorted(results, key=lambda result: result[0])[:_FINALISTS]]
+    outcomes = _run(worker, task, Job(None, tuple(finalists), 0.5))
+    return task, min(zip(outcomes, finalists, strict=True), key=lambda pair: pair[0].seconds)[1]
+
+
+def _searches(calls: dict[Row, Call], trials: int, seeds: int) -> Iterator[str]:
+    yield f"Speed-up over the default schedule after {trials} trials: the geometric mean, then each seed.\n"
+    yield f"| Row | {' | '.join(_STRATEGIES)} |\n|---|{'---|' * len(_STRATEGIES)}"
+    worker = Worker("cpu", None)
+    for row, call in calls.items():
+        found = [_best_of(name, call, trials, seed, worker) for name in _STRATEGIES for seed in range(seeds)]
+        default, *winners = _run(worker, found[0][0], Job(None, ({}, *(directives for _, directives in found)), 4))
+        gains = [default.seconds / winner.seconds for winner in winners]
+        groups = (gains[start : start + seeds] for start in range(0, len(gains), seeds))
+        cells = (f"{statistics.geometric_mean(g):.2f}x ({', '.join(f'{gain:.2f}' for gain in g)})" for g in groups)
+        yield f"| {row.name} | {' | '.join(cells)} |"
+
+
+def _tuned_afresh(call: Call, budget: float) -> tuple[Any, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TILEWRIGHT_CACHE"], start = cache, time.monotonic()
+        return tw.tune(call.op, *call.tensors, budget=budget, **call.attributes), time.monotonic() - start
+
+
+def _budgets(calls: dict[Row, Call], short: float, long: float) -> Iterator[str]:
+    yield f"| Row | After {short:g} s, ms | After {long:g} s, ms | Gap | Time taken, s |\n|---|--:|--:|--:|--:|"
+    for row, call in calls.items():
+        kernels, taken = zip(*(_tuned_afresh(call, budget) for budget in (short, long)), strict=True)
+        runs = {position: bound_call(kernel, call, row.out_shape)[0] for position, kernel in enumerate(kernels)}
+        first, second = (timing.seconds * 1e3 for timing in alternate(runs, 21, 0.03).values())
+        lengths = ", ".join(f"{seconds:.1f}" for seconds in taken)
+        yield f"| {row.name} | {first:.3f} | {second:.3f} | {first / second - 1:+.1%} | {lengths} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
+    parser.add_argument("question", choices=("search", "budget"))
+    parser.add_argument("--rows", nargs="+", metavar="NAME", choices=[row.name for row in listed_rows()])
+    parser.add_argument("--trials", type=int, default=60, help="for search")
+    parser.add_argument("--seeds", type=int, default=3, help="for search")
+    parser.add_argument("--budgets", type=float, nargs=2, default=(60, 600), metavar="SECONDS", help="for budget")
+    arguments = parser.parse_args()
+    three = "deconv_aligned", "deconv_unaligned", "conv_pointwise"
+    names = arguments.rows or (three if arguments.question == "search" else None)
+    rows = [row for row in listed_rows() if (row.name in names if names else row.set == "core")]
+    calls = {row: call_of(row, data_of(row)) for row in rows}
+    print(describe_hardware(resolve_target("cpu")), end="\n\n")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TILEWRIGHT_CACHE"] = cache
+        lookup.shipped_path = lambda target: Path(cache, "none.toml")  # the shipped entries hold the answers
+        searching = arguments.question == "search"
+        lines = (
+            _searches(calls, arguments.trials, arguments.seeds) if searching else _budgets(calls, *arguments.budgets)
+        )
+        for line in lines:
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
