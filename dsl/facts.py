@@ -207,7 +207,7 @@ class Facts:
         if isinstance(atom, Choice):
             rest = goal - atom.index * k
             cases = (atom.test, atom.then), (-atom.test - 1, atom.otherwise)
-            if all(self.assume(non_negative(test)).non_negative(rest + value * k) for test, value in cases):
+            if all(self._prove_where(test, rest + value * k, depth - 1, used) for test, value in cases):
                 return True
         for fact in self._relations:
             through = fact.coefficient(atom) * k > 0 and fact not in used
@@ -217,6 +217,14 @@ class Facts:
             all(self._prove(subgoal, depth - 1, used) for subgoal in subgoals)
             for subgoals in self._sufficient(goal, atom, k)
         )
+
+    def _prove_where(self, test: Index, goal: Index, depth: int, used: frozenset[Index]) -> bool:
+        """One case of a proof. It shares the budget, since a fact can bring the same choice up again."""
+        case = self.assume(non_negative(test))
+        case._steps = self._steps
+        proved = case._prove(goal, depth, used)
+        self._steps = case._steps
+        return proved
 
     def _sufficient(self, goal: Index, atom: Atom, k: int) -> Iterator[list[Index]]:
         """Lists of claims without `atom`; each list implies `goal >= 0`."""

@@ -1,9 +1,11 @@
 """Run many random programs, each in a process that may crash, and print a reproducer for every fault."""
 
 import argparse
+import contextlib
 import multiprocessing
 import random
 import re
+import signal
 import sys
 import time
 import traceback
@@ -61,8 +63,8 @@ def directive_names(directives):
         yield f"split ({each.tail})" if isinstance(each, Split) else name
 
 
-def fuzz(options):
-    worker, seen, faults = Worker(), Counter(), Counter()
+def fuzz(options, seen, faults):
+    worker = Worker()
     number, deadline = options.seed * 10**6, time.monotonic() + options.seconds
     while seen["compiled and right"] < options.programs and time.monotonic() < deadline:
         number += 1
@@ -87,9 +89,6 @@ def fuzz(options):
             print(f"# Program {number}: {outcome}\n{comment}{case.reproducer()}", flush=True)
             if faults.total() >= options.faults:
                 break
-    for name, count in sorted(seen.items()) + [(f"FAULT {kind}", count) for kind, count in faults.items()]:
-        print(f"{count:7} {name}")
-    return bool(faults)
 
 
 def main():
@@ -100,4 +99,10 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--faults", type=int, default=20, help="stop after this many")
     parser.add_argument("--shrink", type=int, default=60, help="attempts at making each failing program smaller")
-    sys.exit(fuzz(parser.parse_args()))
+    seen, faults = Counter(), Counter()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start out ignoring it
+    with contextlib.suppress(KeyboardInterrupt):
+        fuzz(parser.parse_args(), seen, faults)
+    for name, count in sorted(seen.items()) + [(f"FAULT {kind}", count) for kind, count in faults.items()]:
+        print(f"{count:7} {name}")
+    sys.exit(bool(faults))
