@@ -26,9 +26,8 @@ from typing import Any, NamedTuple
 
 import numpy.typing as npt
 
-from tilewright.dsl.index import Index, Var
+from tilewright.dsl.index import Cond, Index, Var
 from tilewright.dsl.spec import Spec
-from tilewright.dsl.tensors import Requirement
 from tilewright.runtime.targets import CpuTarget, OpenClTarget
 
 ENTRY_POINT = "tw_entry"
@@ -43,7 +42,7 @@ class Signature:
     outputs: tuple[Spec, ...]
     returns_tuple: bool
     sizes: tuple[Var, ...]
-    requirements: tuple[Requirement, ...]
+    requirements: tuple[tuple[Cond, str], ...]  # what the sizes must satisfy, and the message if they do not
     attributes: Mapping[str, Any]
 
     def __str__(self) -> str:

@@ -19,8 +19,9 @@ __all__ = ["Kernel"]
 
 
 class _Runner(Protocol):
-    # Repeats a call whose like has been checked before, or returns None.
-    replay: Callable[[tuple[Any, ...], Any], Any]
+    @property
+    def replay(self) -> Callable[[tuple[Any, ...], Any], Any]:
+        """Repeats a call whose like has been checked before, or returns None."""
 
     def call(self, arrays: tuple[Any, ...], named: dict[str, Any], out: Any, given: GivenSizes) -> Any: ...
 
@@ -131,6 +132,9 @@ def variant_of(kernel: Kernel) -> Variant:
     artifact = kernel._artifact
     if not isinstance(artifact.code, CpuCode):
         return Variant(artifact, None)
+    from tilewright.runtime.support import support_code
+
+    support_code()  # so that the process that loads the file finds it cached
     strided = kernel._strided()
     return Variant(_with_bitcode(artifact), strided and _with_bitcode(strided))
 

@@ -17,7 +17,6 @@ from tilewright.dsl import conditions, index
 from tilewright.dsl.dtypes import DTYPES
 from tilewright.dsl.index import Atom, Cond, Index, Var
 from tilewright.dsl.spec import Quantisation, Spec, extents
-from tilewright.dsl.tensors import Requirement
 from tilewright.runtime.artifact import Artifact, CpuCode, Launch, OpenClCode, Signature
 from tilewright.runtime.memory import HostArray
 from tilewright.runtime.targets import CpuTarget, OpenClTarget
@@ -202,7 +201,7 @@ class Decoder:
             tuple(map(self._spec, entry["outputs"])),
             entry["returns_tuple"],
             tuple(map(index.size_var, entry["sizes"])),
-            tuple(Requirement(self._nodes[cond], message) for cond, message in entry["requirements"]),
+            tuple((self._nodes[cond], message) for cond, message in entry["requirements"]),
             {name: _decode_value(value) for name, value in entry["attributes"].items()},
         )
         return Artifact(

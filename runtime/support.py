@@ -58,6 +58,18 @@ def thread_count() -> int:
     return min(int(setting) if setting else _usable_cpus(), MAX_THREADS)
 
 
+def support_code() -> bytes:
+    """The object for this machine, from the disk cache if possible: compiling it takes longer than importing."""
+    host = host_cpu()
+    text = shared_ir(host) + _read_ir("replay.ll", type_offset=object.__basicsize__ - POINTER_BYTES)
+    key = f"support {llvmlite.__version__} {host.triple} {text}"
+    code = cache.fetch_bytes(key)
+    if code is None:
+        code = compile_ir(text, host)
+        cache.store_bytes(key, code)
+    return code
+
+
 class _MethodDefinition(ctypes.Structure):
     _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
 
@@ -66,13 +78,7 @@ class Support:
     """The entry points of replay.ll and scratch.ll."""
 
     def __init__(self) -> None:
-        host = host_cpu()
-        text = shared_ir(host) + _read_ir("replay.ll", type_offset=object.__basicsize__ - POINTER_BYTES)
-        key = f"support {llvmlite.__version__} {host.triple} {text}"
-        code = cache.fetch_bytes(key)
-        if code is None:
-            code = compile_ir(text, host)
-            cache.store_bytes(key, code)
+        code = support_code()
         library = load_object(code, ["tilewright_replay", "tilewright1_reset_pool", "tilewright1_free_scratch"])
         definition = _MethodDefinition(b"replay", library["tilewright_replay"], _METH_FASTCALL, None)
         # Never released, not even at exit: unloading the code under a spinning worker would crash.

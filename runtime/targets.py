@@ -10,6 +10,9 @@ from typing import TypeAlias
 from tilewright.dsl.errors import Error, suggest
 
 
+CACHE_LINE = 64  # bytes
+
+
 @dataclass(frozen=True)
 class CpuTarget:
     name: str  # as a user would write it: "cpu", "x86-64-v3", "aarch64:cortex-a76"

@@ -66,6 +66,7 @@ def test_out_may_overlap_an_input():
     kernel, queue = changed_code(source=direct, launches=(launch,)), to_device(data(1)).queue
     buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 120)
     x = Array(queue, (6, 5), np.float32, data=buffer)
+    kernel(x, out=to_device(data(6, 5)))  # the same layouts, apart
     for out in x, Array(queue, (6, 5), np.float32, data=buffer.get_sub_region(0, 120)):
         x.set(data(6, 5))
         assert_array_equal(kernel(x, out=out).get(), mirrored(data(6, 5)))
@@ -119,8 +120,10 @@ def test_refusals():
     x = to_device(data(6, 5))
     with pytest.raises(tw.Error, match="x is on an OpenCL device"):
         mirror("cpu")(x)
+    kernel = mirror("opencl")
+    kernel(to_device(data(600, 5)))
     with pytest.raises(tw.Error, match="x reaches outside its buffer"):
-        mirror("opencl")(Array(x.queue, (600, 5), np.float32, data=x.base_data))
+        kernel(Array(x.queue, (600, 5), np.float32, data=x.base_data))
     with pytest.raises(tw.Error, match="unsupported dtype 'complex64'"):
         to_device(np.zeros(3, np.complex64))
     with pytest.raises(tw.Error, match="not an OpenCL device"):

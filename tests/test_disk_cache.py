@@ -95,3 +95,13 @@ def test_kernels_run_when_the_cache_cannot_be_written(folder, trouble):
     done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("None [[300.]]\n", "")
     assert cache.usage()["kernels"].files == 0
+
+
+@pytest.mark.slow
+def test_opencl_runs_without_a_writable_home(folder, opencl):
+    (folder / "home").write_text("a file where the folder should be")
+    homeless = {"HOME": folder / "home", "XDG_CACHE_HOME": folder / "home" / "cache", "TILEWRIGHT_CACHE": ""}
+    environment = os.environ | homeless | {"POCL_CACHE_DIR": folder / "pocl"}  # PoCL cannot work without a folder
+    script = "from tests.handmade import *; print(mirror('opencl')(data(1, 1)))"
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[[300.]]\n", "")

@@ -3,6 +3,8 @@
 import ctypes
 import dataclasses
 import itertools
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,8 @@ from tilewright.dsl.tensors import Requirement
 from tilewright.export import export
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.kernel_file import save_variants
+
+REPOSITORY = Path(__file__).parent.parent
 
 
 def exported(folder, kernel, name=None):
@@ -136,3 +140,15 @@ def test_choosing_among_variants(tmp_path):
     assert "aarch64 Android" in header.read_text() and code.read_bytes()[18] == 183  # ELF's number for aarch64
     with pytest.raises(tw.Error, match="no code for 'x86-64-v4'"):
         export(path, tmp_path, target="x86-64-v4")
+
+
+@pytest.mark.slow
+def test_the_example_application(tmp_path):
+    command = tmp_path / "tilewright"
+    command.write_text(f'#!/bin/sh\nPYTHONPATH="{REPOSITORY}" exec "{sys.executable}" -m tilewright "$@"\n')
+    command.chmod(0o755)
+    tool("cc")
+    execute(tool("cmake"), "-S", REPOSITORY / "examples" / "c_app", "-B", tmp_path / "build", f"-DTILEWRIGHT={command}")
+    execute("cmake", "--build", tmp_path / "build")
+    rows = execute(tmp_path / "build" / "blur_app").splitlines()
+    assert rows[0] == "0 0 0 0 0 0 3 3 3 0 0 0 0 0 0" and rows[3] == "3 3 3 3 3 3 5 5 5 3 3 3 3 3 3" and len(rows) == 7

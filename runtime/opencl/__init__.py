@@ -1,1 +1,13 @@
-"""Running kernels on OpenCL devices. Importing a module of this package imports pyopencl."""
+"""Running kernels on OpenCL devices. Importing this package imports pyopencl."""
+
+import tempfile
+
+import platformdirs
+import pyopencl
+
+# pyopencl keeps a database in the user's cache folder, and fails to make any kernel if it cannot write there.
+try:
+    with tempfile.TemporaryFile(dir=platformdirs.user_cache_dir("pytools", ensure_exists=True), buffering=0) as probe:
+        probe.write(bytes(2**16))
+except OSError:
+    pyopencl._PYOPENCL_NO_CACHE = True

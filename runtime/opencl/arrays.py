@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
-from pyopencl.tools import ImmediateAllocator, MemoryPool
+from pyopencl.tools import ImmediateAllocator, MemoryPool, PooledBuffer
 
 from tilewright.dsl.dtypes import INT64, DType, as_dtype
 from tilewright.dsl.errors import Error, user_line
@@ -130,6 +130,8 @@ def is_whole(array: Array) -> bool:
 def placement(array: Array) -> tuple[int, int]:
     """What identifies the allocation that `array` is in, and where in that its buffer starts."""
     data = memory_of(array)
+    if type(data) is PooledBuffer:
+        return data.int_ptr, 0
     if not isinstance(data, cl.MemoryObjectHolder):
         return 0, data.svm_ptr if array.size else 0
     parent: Any = data.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)

@@ -60,6 +60,7 @@ class Launcher:
             for launch in self._code.launches
         ]
         self._checks = any(launch.checks for launch in self._code.launches)
+        self._clear_flags: list[cl.Buffer] = []  # reused, since NVIDIA takes 0.1 to 40 ms to make and free one
         self._geometry_for = functools.lru_cache(256)(functools.partial(_geometry, artifact))
         self._lock = threading.Lock()  # kernel objects hold their arguments
         self._sizes: tuple[int, ...] | None = None
@@ -118,7 +119,10 @@ class Launcher:
         flag = None
         if self._checks:
             status = np.zeros(1, INT32)
-            flag = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=status)
+            try:
+                flag = self._clear_flags.pop()
+            except IndexError:
+                flag = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=status)
         with self._lock:
             if sizes != self._sizes:
                 self._resize(sizes)
@@ -142,4 +146,5 @@ class Launcher:
             cl.enqueue_copy(queue, status, flag, wait_for=after, is_blocking=True)
             if status[0]:
                 raise Error(self._failures[status[0] - 1])
+            self._clear_flags.append(flag)
         return after

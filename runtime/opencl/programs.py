@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from typing import Any
 
 import pyopencl as cl
@@ -20,7 +21,8 @@ def _options(device: cl.Device) -> list[str]:
 
 def _build(program: cl.Program, device: cl.Device) -> cl.Program:
     # pyopencl's own cache is off: it has no checksums, and a truncated binary crashes some drivers.
-    program.build(_options(device), [device], cache_dir=False)  # type: ignore[arg-type]
+    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # NVIDIA's log is never empty
+        program.build(_options(device), [device], cache_dir=False)  # type: ignore[arg-type]
     return program
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 from pyopencl.array import Array
 
+from tilewright.dsl.dtypes import DType
 from tilewright.dsl.errors import Error
 from tilewright.runtime.arguments import Arguments
 from tilewright.runtime.artifact import Artifact, OpenClCode
@@ -16,15 +17,30 @@ from tilewright.runtime.memory import empty_aligned, overlap
 from tilewright.runtime.opencl.arrays import Allocator, check_extent, copy_view, footprint, is_whole, placement
 from tilewright.runtime.opencl.devices import default_queue, device_for, refuse_after_fork
 from tilewright.runtime.opencl.launcher import Launcher
-from tilewright.runtime.sizes import GivenSizes, Solution
+from tilewright.runtime.sizes import GivenSizes, Shape, Solution
 
 _REMEMBERED_QUEUES = 8
+_REMEMBERED_PLANS = 256
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
 def _explained(error: cl.Error) -> Error:
     cause = "ran out of memory" if error.code in _OUT_OF_MEMORY else "reported an error"
     return Error(f"the OpenCL device {cause}: {error}")
+
+
+class _Plan(NamedTuple):
+    """A checked call whose arrays were all dense, not empty, and on one queue."""
+
+    queue: cl.CommandQueue  # held, so that no other queue gets its id
+    allocator: Allocator
+    launcher: Launcher
+    sizes: tuple[int, ...]
+    to_allocate: tuple[tuple[Shape, DType], ...]
+
+
+def _layouts(inputs: int, arrays: Sequence[Array]) -> tuple[Any, ...]:
+    return inputs, *[(id(array.queue), array.shape, array.dtype, array.strides, array.offset) for array in arrays]
 
 
 class OpenClRunner:
@@ -34,12 +50,53 @@ class OpenClRunner:
         self._input_count = len(artifact.signature.inputs)
         self._launcher = functools.lru_cache(_REMEMBERED_QUEUES)(functools.partial(Launcher, artifact))
         self._allocator = functools.lru_cache(_REMEMBERED_QUEUES)(Allocator)
-        self.replay: Callable[[tuple[Any, ...], Any], Any] = lambda arrays, out: None
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
         try:
             self._queue = default_queue(device_for(artifact.code.target))
             self._launcher(self._queue.context, self._queue.device)
         except cl.Error as error:
             raise _explained(error) from None
+
+    def replay(self, arrays: tuple[Any, ...], out: Any) -> Any:
+        values = arrays if out is None else arrays + out if type(out) is tuple and out else (*arrays, out)
+        try:
+            plan = self._plans[_layouts(len(arrays), values)]
+        except (AttributeError, KeyError):  # host arrays, or a new layout
+            return None
+        buffers = [array.base_data for array in values if array.base_data.size >= array.nbytes]
+        if len(buffers) < len(values):
+            return None
+        if not plan.to_allocate:
+            allocations = [placement(array)[0] for array in values]
+            if any(allocations.count(written) > 1 for written in allocations[len(arrays) :]):
+                return None
+        refuse_after_fork()
+        try:
+            outputs = [plan.allocator.empty(*kind) for kind in plan.to_allocate] or values[len(arrays) :]
+            buffers[len(arrays) :] = [array.base_data for array in outputs]
+            after = plan.launcher.launch(plan.queue, buffers, plan.sizes, [e for array in values for e in array.events])
+        except cl.Error as error:
+            raise _explained(error) from None
+        for array in outputs:
+            array.events[:] = after
+        return self._arguments.result(outputs)
+
+    def _remember(self, values: Sequence[Any], solution: Solution) -> None:
+        passed = [value for value in values if value is not None]
+        if not passed or len(passed) not in (self._input_count, len(values)):
+            return
+        if not all(isinstance(a, Array) and a.size and is_whole(a) and a.queue is passed[0].queue for a in passed):
+            return
+        if (queue := passed[0].queue) is None:
+            return
+        dtypes = [described.dtype for described in self._arguments.signature.outputs]
+        to_allocate = tuple(zip(solution.output_shapes, dtypes, strict=True)) if len(passed) < len(values) else ()
+        allocator = self._allocator(queue)
+        launcher = self._launcher(allocator.context, allocator.device)
+        if len(self._plans) >= _REMEMBERED_PLANS or all(plan.queue is not queue for plan in [*self._plans.values()]):
+            self._plans = {}  # plans keep their queue and its context alive, so only the latest queue has any
+        sizes = tuple(solution.values.values())
+        self._plans[_layouts(self._input_count, passed)] = _Plan(queue, allocator, launcher, sizes, to_allocate)
 
     def call(self, arrays: tuple[Any, ...], named: dict[str, Any], out: Any, given: GivenSizes) -> Any:
         refuse_after_fork()
@@ -56,6 +113,8 @@ class OpenClRunner:
             results = self._run(values, solution)
         except cl.Error as error:
             raise _explained(error) from None
+        if not given:
+            self._remember(values, solution)
         return arguments.result([new if old is None else old for old, new in zip(passed, results, strict=True)])
 
     def _check_resident(self, resident: Sequence[tuple[int, Array]]) -> cl.CommandQueue:
