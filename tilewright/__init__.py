@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from tilewright.dsl.language import argmax, argmin, compute, max, min, prod, require, scatter, size, sum
     from tilewright.dsl.spec import Spec, spec
     from tilewright.gradients import grad
+    from tilewright.interop.onnx import from_onnx
     from tilewright.interop.torch import to_torch
     from tilewright.runtime.kernel import Kernel
     from tilewright.runtime.kernel_file import load
@@ -67,7 +68,7 @@ _MODULES = {name: home for home, names in _HOMES.items() for name in names.split
 
 __all__ = [
     "Error", "Kernel", "compile", "load", "to_device", "Op", "Schedule", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
-    "clip", "compute", "const", "cos", "erf", "exp", "floor", "grad", "infer", "log", "max", "maximum",
+    "clip", "compute", "const", "cos", "erf", "exp", "floor", "from_onnx", "grad", "infer", "log", "max", "maximum",
     "min", "minimum", "op", "prod", "require", "rint", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh",
     "tune", "to_torch", "validate", "where",
 ]  # fmt: skip

@@ -1,0 +1,213 @@
+"""Reductions, matrix products and normalisations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.dsl.dtypes import FLOAT64, INT64, is_float
+from tilewright.dsl.handles import Tensor, elementwise
+from tilewright.interop.onnx.elementwise import divide, log_of_one_plus
+from tilewright.interop.onnx.shapes import alike, axes_of, squeeze, swapped
+from tilewright.interop.onnx.table import translates
+from tilewright.ops._attributes import axis_number, whole
+from tilewright.ops._layouts import Formula
+
+Reduction = Callable[[Tensor, Sequence[int]], Any]  # keeps the reduced axes, with size 1
+
+
+def _reduce(reduction: Formula, x: Tensor, axes: Sequence[int]) -> Tensor:
+    def element(*at: Any) -> Any:
+        def term(*r: Any) -> Any:
+            return x[swapped(at, dict(zip(axes, r, strict=True)))]
+
+        return reduction(term, [x.shape[d] for d in axes], where=lambda *r: True) if axes else term()
+
+    return alike(x, swapped(x.shape, dict.fromkeys(axes, 1)), element)
+
+
+def _sum(x: Tensor, axes: Sequence[int]) -> Any:
+    return _reduce(tw.sum, x, axes)
+
+
+def _mean(x: Tensor, axes: Sequence[int]) -> Any:
+    count = math.prod(x.shape[d] for d in axes)
+    return elementwise(lambda total: divide(total, count), _sum(x, axes))
+
+
+def _real(x: Tensor) -> Any:
+    return x if is_float(x.dtype) else x.astype(FLOAT64)
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Any:
+    peak = elementwise(lambda v: tw.where(abs(v) < math.inf, v, 0), _reduce(tw.max, _real(x), axes))
+    return tw.log(_sum(tw.exp(_real(x) - peak), axes)) + peak
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "Sum": _sum,
+    "Mean": _mean,
+    "Max": lambda x, axes: _reduce(tw.max, x, axes),
+    "Min": lambda x, axes: _reduce(tw.min, x, axes),
+    "Prod": lambda x, axes: _reduce(tw.prod, x, axes),
+    "SumSquare": lambda x, axes: _sum(x * x, axes),
+    "L1": lambda x, axes: _sum(abs(x), axes),
+    "L2": lambda x, axes: tw.sqrt(_sum(_real(x) ** 2, axes)),
+    "LogSum": lambda x, axes: tw.log(_sum(_real(x), axes)),
+    "LogSumExp": _log_sum_exp,
+}
+
+
+def _reducing(reduction: Reduction) -> Formula:
+    def translation(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+        along = sorted(axes_of(axes or (() if noop_with_empty_axes else range(x.ndim)), x.ndim))
+        result = reduction(x, along).astype(x.dtype)
+        return result if keepdims else squeeze(result, along)
+
+    return translation
+
+
+def _locating(reduction: Formula) -> Formula:
+    def translation(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+        d = axis_number("axis", axis, x.ndim)
+
+        def counted(position: Any) -> Any:
+            return x.shape[d] - 1 - position if select_last_index else position
+
+        def element(*at: Any) -> Any:
+            return counted(reduction(lambda r: x[swapped(at, {d: counted(r)})], x.shape[d]).astype(INT64))
+
+        result = alike(x, swapped(x.shape, {d: 1}), element)
+        return result if keepdims else squeeze(result, [d])
+
+    return translation
+
+
+for _name, _reduction in _REDUCTIONS.items():
+    translates(f"Reduce{_name}", known=("axes",), widens=True)(_reducing(_reduction))
+translates("ArgMax")(_locating(tw.argmax))
+translates("ArgMin")(_locating(tw.argmin))
+translates("GlobalAveragePool", widens=True)(lambda x: _mean(x, range(2, x.ndim)))
+translates("GlobalMaxPool")(lambda x: _reduce(tw.max, x, range(2, x.ndim)))
+translates("MatMul")(lambda a, b: ops.matmul(a, b))
+
+
+def _norm(x: Tensor, axes: Sequence[int], p: int) -> Any:
+    return _sum(abs(x) ** whole("p", p, 1), axes) ** (1 / p)
+
+
+translates("GlobalLpPool", widens=True)(lambda x, *, p=2: _norm(x, range(2, x.ndim), p))
+
+
+@translates("LpNormalization", widens=True)
+def _lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Any:
+    return elementwise(lambda v, norm: tw.where(norm == 0, 0, v / norm), x, _norm(x, axes_of([axis], x.ndim), p))
+
+
+def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> range:
+    """Before opset 13, a row is all the axes from `axis` on."""
+    first = axis_number("axis", (-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
+    return range(first, first + 1 if opset >= 13 else x.ndim)
+
+
+@translates("Softmax")
+def _softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Any:
+    first, *others = _softmax_axes(x, axis, opset)
+    if not others:
+        return ops.softmax(x, axis=first)
+    rows = ops.reshape(x, shape=(*x.shape[:first], math.prod(x.shape[first:])))
+    return ops.reshape(ops.softmax(rows), shape=x.shape)
+
+
+@translates("LogSoftmax", widens=True)
+def _log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Any:
+    axes = _softmax_axes(x, axis, opset)
+    shifted = x - _reduce(tw.max, x, axes)
+    # The maximum's own 1 is left out of the sum, or a probability close to 1 would get a logarithm of exactly 0.
+    others = _sum(elementwise(lambda v: tw.where(v == 0, 0, tw.exp(v)), shifted), axes)
+    return shifted - elementwise(log_of_one_plus, others + (_sum(shifted == 0, axes) - 1).astype(x.dtype))
+
+
+@translates("Gemm", widens=True)
+def _gemm(
+    a: Tensor, b: Tensor, c: Any = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
+) -> Any:
+    tw.require(b.ndim == 2, f"B must be a matrix, but has shape {b.shape}")
+    if transA and a.ndim > 1:
+        a = ops.transpose(a, axes=[*range(a.ndim - 2), -1, -2])
+
+    def scaled(x: Tensor, factor: float) -> Any:
+        return x if factor == 1 else x * int(factor) if factor % 1 == 0 and x.dtype.kind == "i" else _real(x) * factor
+
+    product = scaled(ops.matmul(a, ops.transpose(b) if transB else b), alpha)
+    return (product if c is None or beta == 0 else product + scaled(c, beta)).astype(a.dtype)
+
+
+def _per_channel(x: Tensor, formula: Formula, *vectors: Tensor) -> Tensor:
+    for vector in vectors:
+        fits = vector.ndim == 1 and vector.shape[0] == x.shape[1]
+        tw.require(fits, f"a tensor of shape {vector.shape} does not have one value for each of {x.shape[1]} channels")
+    return alike(x, x.shape, lambda *at: formula(x[at], *[vector[at[1]].astype(x.dtype) for vector in vectors]))
+
+
+@translates("BatchNormalization", only={"training_mode": (0,)}, widens=True)
+def _batch_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float = 1e-5,
+    momentum: float = 0.9, training_mode: int = 0,
+) -> Any:  # fmt: skip
+    gain = scale.astype(x.dtype) / tw.sqrt(variance.astype(x.dtype) + epsilon)
+    if x.ndim == 1:
+        return (x - mean) * gain + bias
+    return _per_channel(x, lambda v, centre, factor, shift: (v - centre) * factor + shift, mean, gain, bias)
+
+
+@translates("InstanceNormalization", widens=True)
+def _instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    return _per_channel(ops.layer_norm(x, axis=2, eps=epsilon), lambda v, a, b: v * a + b, scale, bias)
+
+
+@translates("GroupNormalization", widens=True)
+def _group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, num_groups: int, stash_type: int = 1, opset: int
+) -> Tensor:
+    grouped = ops.reshape(
+        x, shape=(x.shape[0], num_groups, x.shape[1] // whole("num_groups", num_groups, 1), *x.shape[2:])
+    )
+    if opset < 21:  # which has one scale for each group
+        return ops.reshape(_instance_normalization(grouped, scale, bias, epsilon=epsilon), shape=x.shape)  # type: ignore[no-any-return]
+    normal = ops.reshape(ops.layer_norm(grouped, axis=2, eps=epsilon), shape=x.shape)
+    return _per_channel(normal, lambda v, a, b: v * a + b, scale, bias)
+
+
+@translates("LayerNormalization", only={"stash_type": (1,)}, widens=True, results=3)
+def _layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Any = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: int,
+) -> Any:
+    scaled = ops.layer_norm(x, axis=axis, eps=epsilon) * scale
+    result = scaled if bias is None else scaled + bias
+    if outputs == 1:
+        return result
+    axes = range(axis % x.ndim, x.ndim)
+    mean = _mean(x, axes)
+    return result, mean.astype("float32"), (1 / tw.sqrt(_mean((x - mean) ** 2, axes) + epsilon)).astype("float32")
+
+
+@translates("LRN", widens=True)
+def _local_response_normalization(
+    x: Tensor, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
+) -> Tensor:
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        squares = tw.sum(lambda k: x.get((n, c + k - (size - 1) // 2, *at)) ** 2, size)
+        return x[(n, c, *at)] / (bias + alpha / size * squares) ** beta
+
+    return alike(x, x.shape, element)
