@@ -72,6 +72,7 @@ class Graph:
     typical: Mapping[str, int] = field(default_factory=dict)  # likely values of symbolic sizes, for speed alone
     pinned: frozenset[str] = frozenset()  # stages whose schedule is given, which no sketch may take over
     dense: bool = True  # if not, inputs and outputs have strides that are known only at run time
+    innermost: Mapping[str, str] = field(default_factory=dict)  # for permuted stages, the dimension that moved last
 
     @cached_property
     def stage_of(self) -> dict[Array, Stage]:

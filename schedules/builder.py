@@ -67,6 +67,10 @@ class Schedule:
         """Compute the stage wherever it is read or, with False, keep it as a whole tensor."""
         return self._add("inline", enabled)
 
+    def innermost(self, dimension: str) -> Schedule:
+        """Store this intermediate with `dimension`, named by its axis, last in memory."""
+        return self._add("innermost", dimension)
+
     def compute_at(self, place: str, **options: Any) -> Schedule:
         """Compute what is needed of the stage inside `place`, a consumer's loop written as "stage.loop"."""
         return self._add("compute_at", place, **options)
@@ -88,7 +92,7 @@ class Schedule:
         return self._add("partition", loop, **options)
 
     def prefetch(self, tensor: str, at: str, **options: Any) -> Schedule:
-        """Ask for what a later iteration of `at` reads from `tensor`. Option: `distance`."""
+        """Ask for what a later iteration of `at` touches in `tensor`. Options: `distance`, `ahead`."""
         return self._add("prefetch", tensor, at=at, **options)
 
     def share(self, tensor: str, at: str, **options: Any) -> Schedule:

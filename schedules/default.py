@@ -7,14 +7,29 @@ from dataclasses import replace
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.schedules import cpu, gpu
-from tilewright.schedules.directives import Directive, StageDirectives
-from tilewright.schedules.sketch import Sketch
+from tilewright.schedules.directives import Directive, Inline, Innermost, StageDirectives
+from tilewright.schedules.sketch import Choices, Sketch
 
 
 def _default_directives(sketch: Sketch) -> StageDirectives:
     directives = sketch.directives(sketch.default)
     assert directives is not None, f"the default choices of {sketch.name} must fit the target"
     return directives
+
+
+def _with_layouts(sketch: Sketch, graph: Graph) -> Sketch:
+    """A stage that has a schedule is stored as declared unless that says otherwise, so sketches have to say it."""
+
+    def directives(choices: Choices) -> StageDirectives | None:
+        found = sketch.directives(choices)
+        return found and {
+            name: (*listed, Innermost(graph.innermost[name]))
+            if name in graph.innermost and Inline() not in listed
+            else listed
+            for name, listed in found.items()
+        }
+
+    return replace(sketch, directives=directives)
 
 
 def survey(graph: Graph, target: Target, given: StageDirectives) -> list[tuple[Stage, list[Sketch]]]:
@@ -27,7 +42,7 @@ def survey(graph: Graph, target: Target, given: StageDirectives) -> list[tuple[S
             on_cpu = isinstance(target, CpuTarget)
             sketches = cpu.sketches(stage, graph, target) if on_cpu else gpu.sketches(stage, graph, target)  # type: ignore[arg-type]
             taken.update(_default_directives(sketches[0]))
-            found.append((stage, sketches))
+            found.append((stage, [_with_layouts(sketch, graph) for sketch in sketches]))
     return found[::-1]
 
 

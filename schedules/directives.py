@@ -68,6 +68,13 @@ class Inline(Directive):
 
 
 @dataclass(frozen=True)
+class Innermost(Directive):
+    """Store an intermediate with `dimension` last. Its loops start out in that order too."""
+
+    dimension: str
+
+
+@dataclass(frozen=True)
 class ComputeAt(Directive):
     place: str  # "stage.loop"
 
@@ -107,11 +114,12 @@ class Partition(Directive):
 
 @dataclass(frozen=True)
 class Prefetch(Directive):
-    """Ask for what the iteration of `at` that is `distance` ahead will read from `tensor`."""
+    """Inside the loop `at`, ask for the part of `tensor` that `distance` more steps of `ahead` (or `at`) will reach."""
 
     tensor: str
     at: str
     distance: int = 1
+    ahead: str = ""
 
 
 @dataclass(frozen=True)
@@ -152,6 +160,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "parallel": Parallel,
     "bind": Bind,
     "inline": Inline,
+    "innermost": Innermost,
     "compute_at": ComputeAt,
     "pack": Pack,
     "accumulate": Accumulate,

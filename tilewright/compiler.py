@@ -19,7 +19,7 @@ from tilewright.runtime.artifact import Artifact, Signature
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.targets import CpuTarget, Target, resolve_target
 from tilewright.schedules import lookup
-from tilewright.schedules.directives import Inline, StageDirectives
+from tilewright.schedules.directives import Inline, Innermost, StageDirectives
 from tilewright.schedules.sketch import Sketch
 
 Precision = Literal["exact", "tf32"]
@@ -85,12 +85,16 @@ def graph_of(program: Program, directives: StageDirectives, precision: str = "ex
     from tilewright.codegen.pipeline import allow_deep_expressions
 
     allow_deep_expressions()
-    keep = [name for name, listed in directives.items() if listed != (Inline(True),)]
+    keep = {
+        name: next((each.dimension for each in listed if isinstance(each, Innermost)), None)
+        for name, listed in directives.items()
+        if listed != (Inline(True),)
+    }
     return normalise(program, keep, as_precision(precision))
 
 
 @functools.cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     """Of the compiler's own source and LLVM's version, so that no change to either can meet a stale kernel."""
     import llvmlite
 
@@ -112,7 +116,7 @@ def compile_program(
     signature = signature_of(program)
     graph = functools.cache(lambda: graph_of(program, directives, precision))
     hardware = [sorted(value) if isinstance(value, frozenset) else value for value in vars(target).values()]
-    identity = repr((_compiler_digest(), contents(program), hardware, dict(directives), precision)) if cache else ""
+    identity = repr((compiler_digest(), contents(program), hardware, dict(directives), precision)) if cache else ""
 
     def artifact(strided: bool) -> Artifact:
         key = hashlib.sha256(f"{identity} {strided}".encode()).hexdigest()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from tilewright.codegen.gpu.images import as_image
+from tilewright.codegen.gpu.constants import as_image, with_aligned_rows
 from tilewright.codegen.lower.loops import Guard, Loop, Loops
 from tilewright.codegen.lower.nest import Local
 from tilewright.codegen.lower.packing import pack_by_loops, pack_with_padding, pad_reduction_tails, precompute
@@ -36,9 +36,17 @@ class Plan:
     storage: Local | None = None  # for a stage that has a place: it holds the array from `origin` on
     origin: tuple[Index, ...] = ()
     attached: list[Plan] = field(default_factory=list)  # computed inside these loops; consumers first
-    prefetches: list[tuple[Array, Loop, int]] = field(default_factory=list)
+    prefetches: list[Prefetching] = field(default_factory=list)
     shares: list[tuple[Array, Loop, d.Share]] = field(default_factory=list)
     tensor_cores: d.TensorCores | None = None
+
+
+@dataclass(frozen=True)
+class Prefetching:
+    array: Array
+    at: Loop
+    ahead: Loop
+    distance: int
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,8 @@ class _Planner:
                 self._check_movable(stage, "move")
                 place = self._place(placing.place)
             plan = self._placed(stage, place) if place else Plan(stage, Loops.of(stage, self.graph.facts, {}))
-        shaping = [each for each in given or () if not isinstance(each, d.ComputeAt | d.Inline | d.SplitReduction)]
+        settled = d.ComputeAt | d.Inline | d.Innermost | d.SplitReduction
+        shaping = [each for each in given or () if not isinstance(each, settled)]
         if not shaping and given != ():
             extents = [loop.extent for loop in plan.loops.order]
             axes = tuple(Axis(axis.var, extent) for axis, extent in zip(stage.axes, extents, strict=False))
@@ -214,6 +223,8 @@ class _Planner:
                     stage, copies = pack_with_padding(stage, loops, sources[pack.tensor], outer, self._fresh_name)
             for copy in map(self._with_inlined, copies):
                 constant = precompute(copy)
+                if constant and pack.layout and not isinstance(self.target, CpuTarget):
+                    constant = with_aligned_rows(constant, copy, loops)
                 if pack.image:
                     with blame(stage.name, pack):
                         constant = as_image(constant, self.target)
@@ -229,9 +240,7 @@ class _Planner:
             self.readers.setdefault(array, []).append(plan)
         for prefetch in [each for each in shaping if isinstance(each, d.Prefetch)]:
             with blame(stage.name, prefetch):
-                if prefetch.tensor not in sources:
-                    raise ScheduleError(f"it reads no tensor {prefetch.tensor!r}. {suggest(prefetch.tensor, sources)}")
-                plan.prefetches.append((sources[prefetch.tensor], _place_in(plan, prefetch.at).loop, prefetch.distance))
+                plan.prefetches.append(_prefetching(plan, prefetch, {**sources, stage.name: stage.array}))
         for each in shaping:
             with blame(stage.name, each):
                 self._cooperate(plan, each, sources)
@@ -261,6 +270,15 @@ class _Planner:
             name = f"{wanted}_{count}"
         self.names[name] = None
         return name
+
+
+def _prefetching(plan: Plan, prefetch: d.Prefetch, arrays: dict[str, Array]) -> Prefetching:
+    if prefetch.tensor not in arrays:
+        raise ScheduleError(f"it touches no tensor {prefetch.tensor!r}. {suggest(prefetch.tensor, arrays)}")
+    at, ahead = _place_in(plan, prefetch.at).loop, plan.loops.find(prefetch.ahead or prefetch.at)
+    if plan.loops.order.index(ahead) > plan.loops.order.index(at):
+        raise ScheduleError(f"`ahead` is {at.name!r} or a loop around it, and {ahead.name!r} lies inside")
+    return Prefetching(arrays[prefetch.tensor], at, ahead, prefetch.distance)
 
 
 def _place_in(host: Plan, name: str) -> Place:

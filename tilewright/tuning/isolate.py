@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from tilewright.codegen.normalise.layouts import choose_layouts
 from tilewright.compiler import graph_of
 from tilewright.dsl.expr import Array, Read, transform
 from tilewright.dsl.nodes import Expr
@@ -26,7 +27,7 @@ def _declared(program: Program, stage: str) -> Array:
 
 def isolate(problem: Problem, stage: str) -> Program:
     """An op that computes `stage` and takes the other root stages as inputs. Every name stays as it is."""
-    result = _declared(problem.program, stage)
+    result = _declared(choose_layouts(problem.program, {})[0], stage)
     copies: dict[Array, Array] = {}
 
     def redirect(node: Expr) -> Expr:
