@@ -175,7 +175,8 @@ def _summary(results: list[dict[str, Any]]) -> Iterator[str]:
         for name, each in report.summary([r for r in results if r["precision"] == precision]).items():
             if precision == "exact" or name != "core":
                 worst = f"worst {each['worst']:.2f}x ({each['worst_row']})"
-                yield f"{name}, {precision}: geometric mean {each['geometric_mean']:.2f}x over {each['rows']} rows, {worst}"
+                mean = f"geometric mean {each['geometric_mean']:.2f}x over {each['rows']} rows"
+                yield f"{name}, {precision}: {mean}, {worst}"
 
 
 def _jobs(rows: list[Row], tensor_cores: bool) -> list[Job]:
@@ -215,7 +216,8 @@ def main(rows: list[Row], arguments: argparse.Namespace) -> int:
     rates = fma_rate(target, 1), copy_rate(target, 1, 2**28)
     print(f"Limits: {rates[0] / 1e12:.1f} TFLOP/s, {rates[1] / 1e12:.2f} TB/s. Times are in microseconds.\n")
     print(
-        "| Row | Ours | Layout | Of limit | PyTorch | torch.compile | Ratio |\n| --- | --: | --- | --: | --: | --: | --: |"
+        "| Row | Ours | Layout | Of limit | PyTorch | torch.compile | Ratio |\n"
+        "| --- | --: | --- | --: | --: | --: | --: |"
     )
     results: dict[str, Any] = {"version": 1, "machine": machine, "peer": torch.__version__, "rates": rates}
     results.update(rows=[], failed=[])

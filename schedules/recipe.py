@@ -18,6 +18,11 @@ class Recipe:
     def add(self, *directives: d.Directive) -> None:
         self._directives += directives
 
+    def expect(self, loops: Sequence[str]) -> None:
+        """Take note of outermost loops that the stage gains from `split_reduction`."""
+        self._order[:0] = loops
+        self._names.update(loops)
+
     def finish(self) -> tuple[d.Directive, ...]:
         return tuple(self._directives)
 
@@ -27,9 +32,9 @@ class Recipe:
         self._names.add(wanted)
         return wanted
 
-    def split(self, loop: str, by: int, tail: d.Tail, outer: str, inner: str) -> tuple[str, str]:
-        """The two new loops, whose names end in `outer` and `inner`."""
-        names = self._name(f"{loop}_{outer}"), self._name(f"{loop}_{inner}")
+    def split(self, loop: str, by: int, tail: d.Tail, outer: str, inner: str, stem: str = "") -> tuple[str, str]:
+        """The two new loops, whose names start with `stem`, or else with `loop`, and end in `outer` and `inner`."""
+        names = self._name(f"{stem or loop}_{outer}"), self._name(f"{stem or loop}_{inner}")
         at = self._order.index(loop)
         self._order[at : at + 1] = names
         self.add(d.Split(loop, by, names, tail))

@@ -16,7 +16,7 @@ from tilewright.codegen.gpu.tensor_cores import TensorProduct
 from tilewright.codegen.gpu.tiles import Tile, copy_steps, lay_out
 from tilewright.codegen.gpu.together import BARRIER, guard_reuse, keep_together, meets
 from tilewright.codegen.lower.loops import Loop
-from tilewright.codegen.lower.nest import Assign, Declare, Local, Nest, Node, Repeat, Shared, When, nodes
+from tilewright.codegen.lower.nest import Assign, Declare, Local, Nest, Node, Packed, Repeat, Shared, When, nodes
 from tilewright.codegen.lower.packing import guarded_reads, loop_operands
 from tilewright.codegen.lower.plan import Plan, blame
 from tilewright.dsl.dtypes import INT32, INT64
@@ -50,9 +50,14 @@ def cooperate(nest: Nest, plan: Plan, target: OpenClTarget, tf32: bool) -> Nest:
         needed = sum(product(array.shape).offset * array.dtype.itemsize for array in arrays)
         if needed > target.local_bytes:
             raise ScheduleError(
-                f"it needs {needed} bytes of local memory, and {target.device} has {target.local_bytes}: use smaller tiles"
+                f"it needs {needed} bytes of local memory, and {target.device} has {target.local_bytes}: "
+                "use smaller tiles"
             )
     return guard_reuse(nest)
+
+
+def _guarded(operand: Expr) -> Expr:
+    return operand if isinstance(operand, Read) and isinstance(operand.array, Packed) else guarded_reads(operand)
 
 
 def _lanes(plan: Plan) -> list[Var]:
@@ -106,7 +111,7 @@ class _Sharing:
             with blame(plan.stage.name, share):
                 self._check(plan, array, share)
                 for operand in loop_operands(plan.stage, array):
-                    value = guarded_reads(self.product.stored(operand) if self.product else operand)
+                    value = _guarded(self.product.stored(operand) if self.product else operand)
                     half = self.half.index if self.double else ZERO
                     self.tiles[operand] = lay_out(value, share, self.items + inner, plan.loops, half)
 
@@ -124,7 +129,10 @@ class _Sharing:
             raise ScheduleError(f"cannot share {array.name}: only whole tensors can be shared, and not by a scatter")
 
     def apply(self, nest: Nest) -> Nest:
-        copies = [copy_steps(tile, self.items, self.loops) for tile in self.tiles.values()]
+        copies = [
+            copy_steps(tile, self.items, self.loops, self.product and self.product.rounded)
+            for tile in self.tiles.values()
+        ]
         load, store = (tuple(node for copy in copies for node in copy[part]) for part in (0, 1))
         declared = tuple(Declare(tile.array) for tile in self.tiles.values())
         if self.double:

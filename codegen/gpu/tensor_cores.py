@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tilewright.codegen import ir
 from tilewright.codegen.gpu.tiles import Tile
 from tilewright.codegen.lower.indices import ONE_LANE, pick
@@ -23,15 +25,16 @@ from tilewright.dsl.conditions import TRUE, conjuncts
 from tilewright.dsl.dtypes import FLOAT16, FLOAT32, UINT32
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import Bitcast, Call, Cast, Read, split_condition, substitute, transform
-from tilewright.dsl.index import Index, IndexLike, Var, as_index
+from tilewright.dsl.index import ZERO, Index, IndexLike, Var, as_index
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.targets import OpenClTarget
-from tilewright.schedules.gpu_analysis import TENSOR_CORE_CAPABILITY, as_float16
+from tilewright.schedules.gpu.profile import TENSOR_CORE_CAPABILITY, as_float16
 
 if TYPE_CHECKING:
     from tilewright.codegen.lower.vectorise import Context, Vectoriser
 
 _Point = dict[Var, Index]
+_HALF_STEP = 1 << 12  # of a tf32 number, in the bits of a float32
 
 
 class TensorProduct:
@@ -49,6 +52,7 @@ class TensorProduct:
         self.left, self.right = sorted(term.args, key=lambda factor: self.column in factor.variables)
         self.depth = [loop for loop in inner if loop.reduces]
         self.chunk = 32 if self.halves else 16
+        self._idle = {loop.var: ZERO for loop in inner if loop.extent.constant == 1}
         self.rows, self.columns = (
             _points([loop for loop in inner if not loop.reduces and loop.var in factor.variables])
             for factor in (self.left, self.right)
@@ -82,19 +86,26 @@ class TensorProduct:
             raise ScheduleError("tensor cores need each factor to be one shared tensor")
         if self.halves:
             return transform(as_float16(operand) or operand, _narrow_constant)
-        if isinstance(operand, Read) and isinstance(operand.array, Packed):
-            data = operand.array.data
-            rounded = (data.view(UINT32) + (data == data).astype(UINT32) * 0x1000).view(FLOAT32)
-            return Read(replace(operand.array, data=rounded), operand.indices)
-        rounded = Bitcast(ir.apply("add", Bitcast(operand, UINT32), 0x1000), FLOAT32)  # the hardware drops 13 bits
-        return ir.choose(Call("eq", (operand, operand)), rounded, math.nan)
+        match operand:
+            case Read(Packed(data=data) as array, indices):
+                nearest = np.where(np.isnan(data), FLOAT32.type("nan"), (data.view(UINT32) + _HALF_STEP).view(FLOAT32))
+                return Read(replace(array, data=nearest), indices)
+        return operand
+
+    def rounded(self, tile: Tile, loaded: Expr) -> Expr:
+        """The hardware just drops the last 13 bits of a float32. Packed constants are already prepared for that."""
+        if self.halves or isinstance(tile.value, Read) and isinstance(tile.value.array, Packed):
+            return loaded
+        nearest = Bitcast(ir.apply("add", Bitcast(loaded, UINT32), _HALF_STEP), FLOAT32)
+        return ir.choose(Call("eq", (loaded, loaded)), nearest, math.nan)
 
     def multiply(self, body: Nest, tiles: Mapping[Expr, Tile]) -> Nest:
         """In place of `body`, whose guards only spare points that are never stored."""
         if self.left not in tiles or self.right not in tiles:
             raise ScheduleError("tensor cores read local memory: share both operands")
         update = next(node for node in nodes(body) if isinstance(node, Assign) and node.combine)
-        total, left, right = Read(update.array, update.at), tiles[self.left].element, tiles[self.right].element
+        total = Read(update.array, tuple(substitute(index, self._idle) for index in update.at))
+        left, right = tiles[self.left].element, tiles[self.right].element
 
         def emit(vectoriser: Vectoriser, context: Context) -> None:
             def values(read: Read, points: Sequence[_Point]) -> list[tuple[Expr, int]]:
@@ -120,7 +131,7 @@ class TensorProduct:
         return (Special(text, emit),)
 
     def _column_of_row(self, pair: Sequence[_Point]) -> _Point:
-        """The items of row r supply column r of the instruction, which is the (r % 2)th of the items of column r // 2."""
+        """The items of row r supply column r of the instruction: of the pair that column r // 2 has, number r % 2."""
         odd = self.row.index % 2
         return {var: first + (pair[1][var] - first) * odd for var, first in pair[0].items()} | {
             self.column: self.row.index // 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.gpu.together import flat_index, in_loops
@@ -19,8 +19,8 @@ from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_index
 from tilewright.dsl.work import ASSUMED_SIZE
 from tilewright.schedules.directives import Share
-
-_ACCESS_BYTES = 16
+from tilewright.schedules.gpu.profile import ACCESS_BYTES
+from tilewright.schedules.patterns import main_read
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,19 @@ def lay_out(value: Expr, share: Share, moving: Sequence[Loop], loops: Loops, hal
             )
         size += share.pad if loop in layout[:1] else 0
         offset, size = offset + loop.var.index * size, size * loop.extent.offset
-    shape = as_index(1 + share.double), as_index(size + -size % (_ACCESS_BYTES // value.dtype.itemsize))
+    shape = as_index(1 + share.double), as_index(size + -size % (ACCESS_BYTES // value.dtype.itemsize))
     return Tile(value, used, Shared(f"{share.tensor}_tile", shape, value.dtype, True), half, offset)
 
 
-def copy_steps(tile: Tile, items: Sequence[Loop], loops: Loops) -> tuple[Nest, Nest]:
+def copy_steps(
+    tile: Tile, items: Sequence[Loop], loops: Loops, finish: Callable[[Tile, Expr], Expr] | None
+) -> tuple[Nest, Nest]:
     """Statements that load each item's part of the tile into registers, and those that store it from there.
 
-    Consecutive items take consecutive runs of the source, so that their loads coalesce.
+    Consecutive items take consecutive runs of the source, so that their loads coalesce. `finish` is applied on
+    storing, since any use of a loaded value makes the item wait for it.
     """
-    source = reads(tile.value)[0]
+    source = main_read(tile.value) or reads(tile.value)[0]
     strides = zip(source.static or (), dense_strides(source.array.shape), strict=True)
     address = simplify_index(sum((index * stride for index, stride in strides), ZERO), loops.inside)
     order = sorted(tile.loops, key=lambda loop: -_step(address, loop.var))
@@ -74,7 +77,7 @@ def copy_steps(tile: Tile, items: Sequence[Loop], loops: Loops) -> tuple[Nest, N
     width = 1
     if order and address.stride(order[-1].var) == 1:
         others = [k for atom, k in address.terms if atom is not order[-1].var]
-        widest = _ACCESS_BYTES // min(source.dtype.itemsize, tile.value.dtype.itemsize)
+        widest = ACCESS_BYTES // min(source.dtype.itemsize, tile.value.dtype.itemsize)
         width = math.gcd(widest, order[-1].extent.offset, address.offset, *others)
     turns = math.ceil(size / width / group_size)
     if turns * width > MAX_UNROLLED_STATEMENTS // 16:
@@ -91,7 +94,8 @@ def copy_steps(tile: Tile, items: Sequence[Loop], loops: Loops) -> tuple[Nest, N
     held = Local(f"{source.array.name}_held", (turn.extent, lane.extent), tile.value.dtype, True)
     at = turn.var.index, lane.var.index
     load = Assign(held, at, substitute(tile.value, values))
-    store = Assign(tile.array, (tile.half, substitute_index(tile.offset, values)), Read(held, at))
+    value = finish(tile, Read(held, at)) if finish else Read(held, at)
+    store = Assign(tile.array, (tile.half, substitute_index(tile.offset, values)), value)
     loading, storing = (in_loops([turn], (When(wanted, in_loops([lane], (step,))),)) for step in (load, store))
     return (Declare(held), *loading), storing
 

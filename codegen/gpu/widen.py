@@ -12,16 +12,15 @@ from dataclasses import replace
 
 from tilewright.codegen import ir
 from tilewright.dsl.nodes import Expr
-
-_WIDEST_BYTES = 16
-
-
-def widen_accesses(module: ir.Module) -> ir.Module:
-    serials = itertools.count(-1, -1)
-    return replace(module, steps=tuple(replace(step, body=_widen(step.body, serials)) for step in module.steps))
+from tilewright.schedules.gpu.profile import ACCESS_BYTES
 
 
-def _widen(block: ir.Block, serials: Iterator[int]) -> ir.Block:
+def widen_accesses(step: ir.Step, scatters: bool) -> ir.Step:
+    """Unless the step `scatters`, different points of it never write different values to one element of a result."""
+    return replace(step, body=_widen(step.body, itertools.count(-1, -1), scatters))
+
+
+def _widen(block: ir.Block, serials: Iterator[int], scatters: bool) -> ir.Block:
     result: list[list[ir.Statement]] = []  # what takes the place of each statement
     open_groups: dict[ir.Buffer, dict[tuple[type, Expr, Expr | None], dict[int, int]]] = {}  # places by displacement
 
@@ -37,7 +36,11 @@ def _widen(block: ir.Block, serials: Iterator[int]) -> ir.Block:
             key, groups = (kind, address.base, statement.mask), open_groups.get(address.buffer, {})
             joins = lanes == 1 and address.buffer.memory != "private"
             if kind is ir.Store:  # it moves to the last of its group, so must pass nothing that could overlap it
-                apart = all(other[:2] == key[:2] and address.displacement not in groups[other] for other in groups)
+                distinct = address.buffer.memory == "output" and not scatters
+                apart = all(
+                    address.displacement not in places if other[:2] == key[:2] else distinct and other[0] is kind
+                    for other, places in groups.items()
+                )
                 close([] if joins and apart else [address.buffer])
             elif any(other[0] is ir.Store for other in groups):
                 close([address.buffer])
@@ -48,9 +51,11 @@ def _widen(block: ir.Block, serials: Iterator[int]) -> ir.Block:
         elif not isinstance(statement, ir.Let | ir.Check | ir.Allocate):
             close(list(open_groups))
         if isinstance(statement, ir.For):
-            statement = replace(statement, body=_widen(statement.body, serials))
+            statement = replace(statement, body=_widen(statement.body, serials, scatters))
         elif isinstance(statement, ir.If):
-            statement = ir.If(statement.cond, _widen(statement.then, serials), _widen(statement.otherwise, serials))
+            statement = ir.If(
+                statement.cond, *[_widen(side, serials, scatters) for side in (statement.then, statement.otherwise)]
+            )
         result.append([statement])
     close(list(open_groups))
     return tuple(itertools.chain.from_iterable(result))
@@ -60,7 +65,7 @@ def _join(places: dict[int, int], result: list[list[ir.Statement]], serials: Ite
     accesses = {at: each for at, place in places.items() if isinstance(each := result[place][0], ir.Load | ir.Store)}
     anchor = max((each.address for each in accesses.values()), key=lambda address: address.multiple)
     buffer, model = anchor.buffer, accesses[anchor.displacement]
-    width = math.gcd(_WIDEST_BYTES // buffer.dtype.itemsize, anchor.multiple)
+    width = math.gcd(ACCESS_BYTES // buffer.dtype.itemsize, anchor.multiple)
     while width > 1:
         windows: dict[int, list[int]] = {}
         for at in sorted(accesses):

@@ -58,6 +58,7 @@ def lower(
     for position, (plan, nest) in enumerate(zip(plans, nests, strict=True)):
         with blame(plan.stage.name, None):
             steps.append(vectoriser.step(plan.stage.name, nest, graph.facts, None if on_cpu else _launch(plan)))
+        steps[-1] = steps[-1] if on_cpu else widen_accesses(steps[-1], bool(plan.stage.combine))
         memory.end_step({array for array in whole if last_use.get(array, 0) > position})
         is_new = plan.stage.array not in graph.outputs and not plan.stage.combine
         lines += [declaration(plan.stage.array)] * is_new + list(nest_lines(nest))
@@ -73,7 +74,6 @@ def lower(
         () if on_cpu else slots,
         len(graph.inputs) + len(graph.outputs),
     )
-    module = module if on_cpu else widen_accesses(module)
     return Lowered(module, tuple(memory.constants), tuple(vectoriser.failures), "\n".join(lines) + "\n")
 
 

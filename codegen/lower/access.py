@@ -28,7 +28,7 @@ from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import ZERO, Cond, Index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
-from tilewright.runtime.targets import CpuTarget, Target
+from tilewright.runtime.targets import CACHE_LINE, CpuTarget, Target
 
 _Lane = tuple[Expr, int]
 
@@ -56,6 +56,7 @@ class Accesses:
         self.masks: dict[Expr, Expr] = {}  # of loads, whose other lanes are zero
         self._loaded: dict[ir.Buffer, dict[tuple[Expr, int, int, Expr], ir.Temp]] = {}
         self._waiting: _Waiting | None = None
+        self._hints: set[ir.Prefetch] = set()
 
     def add(self, statement: ir.Statement) -> None:
         """Append a statement that may touch any memory."""
@@ -169,6 +170,16 @@ class Accesses:
                     start = stop - length
             windows.append(range(start, stop))
         return windows
+
+    def prefetch(self, storage: Storage, offset: Index, facts: Facts, lanes: Lanes) -> None:
+        """One hint for each cache line."""
+        base, table = spread(offset, lanes)
+        per_line = CACHE_LINE // storage.buffer.dtype.itemsize
+        for line in sorted({(base.offset + lane) // per_line for lane in table or ()}):
+            hint = ir.Prefetch(self.address(storage, base - base.offset, line * per_line, facts))
+            if hint not in self._hints:
+                self._hints.add(hint)
+                self.statements.append(hint)
 
     def scattered_address(self, storage: Storage, at: Sequence[Expr], facts: Facts, lanes: Lanes) -> ir.Address:
         """For a position of which some indices, already loop IR values, were loaded."""

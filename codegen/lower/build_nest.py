@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tilewright.codegen.gpu.together import combine_across
 from tilewright.codegen.lower.loops import Guard, Loop
 from tilewright.codegen.lower.nest import Assign, Declare, Hint, Local, Nest, Node, Repeat, When
-from tilewright.codegen.lower.plan import Plan
+from tilewright.codegen.lower.plan import Plan, Prefetching
 from tilewright.codegen.normalise.reductions import restrict
 from tilewright.dsl.conditions import TRUE, all_of, conjuncts, is_zero
 from tilewright.dsl.dtypes import is_float
@@ -97,25 +97,22 @@ class _Builder:
         for each in reversed(self.plan.attached):
             if each.place and each.place.loop == loop and each.storage:
                 hosted += [Declare(each.storage), *build_nest(each, self.target, self.stored)]
-        for array, at, distance in self.plan.prefetches:
-            hosted += self._prefetch(array, loop, distance) if at == loop else ()
+        hosted += [hint for each in self.plan.prefetches if each.at == loop for hint in self._prefetch(each)]
         return tuple(hosted)
 
-    def _prefetch(self, array: Array, at: Loop, distance: int) -> Nest:
-        """One hint for each vector or scalar that the unrolled loops inside `at` read first."""
+    def _prefetch(self, wanted: Prefetching) -> Nest:
+        """Hints for what the unrolled and vector loops inside `wanted.at` will touch first."""
         order = self.plan.loops.order
-        inner = order[order.index(at) + 1 :]
-        ahead = {loop.var: ZERO for loop in inner if loop.kind != "unroll"} | dict.fromkeys(
-            dict(self.stage.nested_axes), ZERO
-        )
-        ahead[at.var] = at.var.index + distance
+        inner = order[order.index(wanted.at) + 1 :]
+        tile = [loop for loop in inner if loop.kind in ("unroll", "vector")]
+        ahead = dict.fromkeys([*[loop.var for loop in inner if loop not in tile], *dict(self.stage.nested_axes)], ZERO)
+        ahead[wanted.ahead.var] = wanted.ahead.var.index + wanted.distance
         hints: list[Node] = []
-        for read in self.stage.reads:
-            located = self._localise(read)
-            if read.array is array and isinstance(located, Read) and located.static is not None:
+        for access in [*self.stage.reads, Read(self.stage.array, self.stage.at)]:
+            located = self._localise(access)
+            if access.array is wanted.array and isinstance(located, Read) and located.static is not None:
                 hint = Hint(located.array, tuple(substitute_index(index, ahead) for index in located.static))
-                moving = [loop for loop in inner if loop.kind == "unroll" and loop.var in read.variables]
-                hints += self._loops(moving, [], (hint,))
+                hints += self._loops([loop for loop in tile if loop.var in access.variables], [], (hint,))
         return tuple(hints)
 
     def _localise(self, node: Expr) -> Expr:

@@ -25,8 +25,11 @@ class Shared(Local):
     """Storage in a work-group's local memory."""
 
 
+@dataclass(eq=False, repr=False)
 class Packed(Constant):
-    """A packed constant, which no iteration can index outside of."""
+    """A packed constant, which no iteration can index outside of. With `strides`, `data` has gaps."""
+
+    strides: tuple[Index, ...] = ()
 
 
 class Image(Packed):

@@ -29,11 +29,12 @@ from tilewright.dsl.expr import (
     walk,
 )
 from tilewright.dsl.expr import replace as swap
-from tilewright.dsl.index import Cond, Index, Var, fresh_var, maximum
+from tilewright.dsl.index import ZERO, Cond, Index, Var, fresh_var, maximum
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
 from tilewright.dsl.stages import Stage
 from tilewright.dsl.tensors import Compute, Constant
+from tilewright.runtime.targets import CACHE_LINE
 from tilewright.schedules.directives import Pack
 
 Namer = Callable[[str], str]
@@ -77,6 +78,14 @@ def guarded_reads(expr: Expr) -> Expr:
     return transform(expr, guard)
 
 
+def _copy_of(array: Array, shape: tuple[Index, ...], value: Expr, name: Namer) -> Local:
+    """Rows that lie a multiple of 1 KB apart compete for a few cache sets, so those get one more line each."""
+    row = shape[-1] * value.dtype.itemsize if len(shape) > 1 and not isinstance(array, Constant) else ZERO
+    if row.constant and row.offset % 1024 == 0:
+        shape = (*shape[:-1], shape[-1] + CACHE_LINE // value.dtype.itemsize)
+    return Local(name(f"{array.name}_packed"), shape, value.dtype, True)
+
+
 def pack_with_padding(
     stage: Stage, loops: Loops, array: Array, outer: list[Loop], name: Namer
 ) -> tuple[Stage, list[Stage]]:
@@ -112,7 +121,7 @@ def pack_with_padding(
         if len(known) < len(spans) or not all(var.is_size for each in known for end in each for var in end.variables):
             raise ScheduleError(f"cannot pack {array.name}: the range of its indices is unknown; give a `layout`")
         shape = tuple(simplify_index(maximum(hi - lo + 1, 0), sizes) for lo, hi in known)
-        copy = Local(name(f"{array.name}_packed"), shape, value.dtype, True)
+        copy = _copy_of(array, shape, value, name)
         body = substitute(guarded_reads(value), {var: var.index + lo for var, (lo, _) in zip(axes, known, strict=True)})
         copies.append(Stage(copy, tuple(map(Axis, axes, shape)), tuple(var.index for var in axes), body))
         for operand, read in operands.items():
@@ -149,20 +158,20 @@ def pack_by_loops(
     for operand in loop_operands(stage, array):
         used = [loop for loop in moving if loop.var in operand.variables]
         axes = tuple(Axis(fresh_var(loop.name), loop.extent) for loop in used)
-        copy = Local(name(f"{array.name}_packed"), tuple(loop.extent for loop in used), operand.dtype, True)
+        copy = _copy_of(array, tuple(loop.extent for loop in used), operand, name)
         values: dict[Var, Index] = {loop.var: axis.var.index for loop, axis in zip(used, axes, strict=True)}
         copies.append(Stage(copy, axes, tuple(a.var.index for a in axes), substitute(guarded_reads(operand), values)))
         swaps[operand] = Read(copy, tuple(loop.var.index for loop in used))
     return map_expressions(stage, lambda root: swap(root, swaps)), copies
 
 
-def precompute(copy: Stage) -> Constant | None:
+def precompute(copy: Stage) -> Packed | None:
     """The copy itself, if it can be made when compiling."""
     own = {axis.var for axis in copy.axes}
     array = Compute(copy.name, copy.array.shape, copy.array.dtype, copy.axes, copy.body)
-    if all(isinstance(source, Constant) for source in copy.producers) and copy.body.variables <= own:
-        if has_fixed_sizes(array):
-            return Packed(array.name, array.shape, array.dtype, as_constants([array])[0].data)
+    known = all(isinstance(source, Constant) for source in copy.producers) and copy.body.variables <= own
+    if known and has_fixed_sizes(array) and array.shape == tuple(axis.extent for axis in copy.axes):
+        return Packed(array.name, array.shape, array.dtype, as_constants([array])[0].data)
     return None
 
 

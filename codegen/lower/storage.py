@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from tilewright.codegen import ir
-from tilewright.codegen.gpu.images import as_texels
+from tilewright.codegen.gpu.constants import as_texels
 from tilewright.codegen.lower.nest import Image, Local, Packed, Shared
 from tilewright.dsl.expr import Array
 from tilewright.dsl.index import ONE, ZERO, Index, Var, as_index, ceil_div, fresh_var, maximum, product
@@ -80,10 +80,11 @@ class Memory:
     def _place(
         self, array: Array, memory: ir.Memory, position: Index, copies: Index = ONE, copy: Index = ZERO
     ) -> Storage:
-        size = product(array.shape)
+        size = as_index(array.data.size) if isinstance(array, Constant) else product(array.shape)
         buffer = ir.Buffer(array.name, array.dtype, size * copies, memory, position)
+        strides = array.strides if isinstance(array, Packed) and array.strides else dense_strides(array.shape)
         covers = isinstance(array, Packed) or isinstance(array, Local) and array.covers_loops
-        self._storage[array] = Storage(buffer, array.shape, dense_strides(array.shape), size * copy, True, covers)
+        self._storage[array] = Storage(buffer, array.shape, strides, size * copy, True, covers)
         return self._storage[array]
 
     def _bytes(self, array: Array, copies: Index = ONE) -> Index:

@@ -48,6 +48,7 @@ class Context:
     lanes: Lanes = ONE_LANE
     mask: Expr = TRUE
     threaded: bool = False
+    speculative: bool = False  # statements run even where the guards that they were simplified under fail
 
     def known(self, expr: Expr) -> Expr:
         return simplify(substitute(expr, self.unrolled), self.facts)
@@ -109,9 +110,8 @@ class Vectoriser:
                 case Declare():
                     self._declare(node, context)
                 case Hint(array, at):
-                    storage = self.memory[array]
-                    address = self.code.address(storage, context.index(storage.offset(at)), 0, context.facts)
-                    self.code.statements.append(ir.Prefetch(address))
+                    offset = context.index(self.memory[array].offset(at))
+                    self.code.prefetch(self.memory[array], offset, context.facts, context.lanes)
 
     def _declare(self, node: Declare, context: Context) -> None:
         items, item = ONE, ZERO
@@ -182,7 +182,8 @@ class Vectoriser:
         uniform = all_of(part for part in conjuncts(static) if part.variables.isdisjoint(context.lanes.tables))
         # On a GPU, masks let the loads of an unrolled loop overlap, which branches would not.
         predicated = bool(self._grid and context.unrolled) and _is_straight((node,))
-        uniform = TRUE if predicated else uniform
+        if predicated and uniform not in (TRUE, FALSE):
+            uniform, context = TRUE, replace(context, speculative=True)
         varying = all_of(part for part in conjuncts(static) if part not in conjuncts(uniform))
 
         def masked(inner: Context) -> None:
@@ -264,7 +265,8 @@ class Vectoriser:
             case Cast(Index() as index, dtype):
                 return cast(self.speller.index(index, facts, lanes), dtype)
             case Read(array) if node.static is not None:
-                return self.code.load(self.memory[array], node.static, facts, lanes)
+                storage = replace(self.memory[array], covers_loops=False) if context.speculative else self.memory[array]
+                return self.code.load(storage, node.static, facts, lanes)
             case Read(array, indices):
                 valid = self._evaluate(
                     context.known(in_range(list(zip(indices, array.shape, strict=True)))), context, done

@@ -31,7 +31,9 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
         launches.append(
             Launch(name, tuple(kernel.arguments), kernel.checks, step.grid.groups if step.grid else ONE, size)
         )
-        images.update(place - module.first_constant for place, (buffer, _) in kernel.arguments.items() if buffer.memory == "image")
+        images.update(
+            place - module.first_constant for place, (buffer, _) in kernel.arguments.items() if buffer.memory == "image"
+        )
     body = "\n\n".join(kernels)
     preamble = [text for word, text in PREAMBLES.items() if re.search(rf"\b{word}\d*\b", body)]
     source = "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *preamble, "", body, ""])

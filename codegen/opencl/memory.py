@@ -9,8 +9,7 @@ from tilewright.codegen.ir import IMAGE_WIDTH, Address
 from tilewright.codegen.opencl.values import Lanes, Writer
 from tilewright.dsl.dtypes import FLOAT16
 from tilewright.dsl.nodes import Expr
-
-_WIDEST_BYTES = 16
+from tilewright.schedules.gpu.profile import ACCESS_BYTES
 
 
 class Access:
@@ -26,20 +25,9 @@ class Access:
         self._conds = conds * (lanes // len(conds))
 
     def load(self, name: str) -> Lanes:
-        writer = self._writer
         if self._address.buffer.memory == "image":
             return [lane for run, _ in self._runs() for lane in self._from_image(run, name)]
-        loaded = []
-        for run, aligned in self._runs():
-            kind = self._type + (str(len(run)) if len(run) > 1 else "")
-            whole = self._read(run, aligned)
-            conds = dict.fromkeys(self._conds[lane] for lane in run)
-            if list(conds) != ["true"]:
-                parts = [f"{self._conds[lane]} ? {self._element(lane)} : ({self._type})0" for lane in run]
-                whole = f"{' & '.join(conds)} ? {whole} : ({kind})({', '.join(parts) if len(conds) > 1 else 0})"
-            vector = writer.declare(kind, whole, name)
-            loaded += [f"{vector}.s{lane:x}" for lane in range(len(run))] if len(run) > 1 else [vector]
-        return loaded
+        return [lane for run, aligned in self._runs() for lane in self._load_run(run, aligned, name)]
 
     def store(self, value: Lanes) -> None:
         writer = self._writer
@@ -69,7 +57,7 @@ class Access:
     def _runs(self) -> Iterator[tuple[range, bool]]:
         """The lanes that move together, and whether they are aligned to their size."""
         buffer = self._address.buffer
-        widest = 1 if buffer.memory == "private" or len(self._bases) > 1 else _WIDEST_BYTES // buffer.dtype.itemsize
+        widest = 1 if buffer.memory == "private" or len(self._bases) > 1 else ACCESS_BYTES // buffer.dtype.itemsize
         in_image = buffer.memory == "image"
         widest = min(widest, 4) if in_image else widest
         first = 0
@@ -83,28 +71,50 @@ class Access:
             yield range(first, first + count), count == alignment
             first += count
 
-    def _aligned(self, run: range) -> tuple[str, str]:
-        """The run as one object, and its type. Compilers split vectors of over four lanes, so those go as words."""
-        buffer = self._address.buffer
-        kind = f"{self._type}{len(run)}" if len(run) <= 4 else f"uint{len(run) * buffer.dtype.itemsize // 4}"
-        return f"*({'__local' if buffer.memory == 'local' else '__global'} {kind} *)({self._pointer(run.start)})", kind
+    def _aligned(self, run: range, kind: str) -> str:
+        space = "__local" if self._address.buffer.memory == "local" else "__global"
+        return f"*({space} {kind} *)({self._pointer(run.start)})"
 
-    def _read(self, run: range, aligned: bool) -> str:
+    def _as_words(self, run: range, aligned: bool) -> int:
+        """How many lanes share a 32-bit word, if the run moves as words: compilers split vectors of over four lanes."""
+        return 4 // self._address.buffer.dtype.itemsize if aligned and len(run) > 4 else 0
+
+    def _load_run(self, run: range, aligned: bool, name: str) -> Lanes:
+        per_word, conds = self._as_words(run, aligned), dict.fromkeys(self._conds[lane] for lane in run)
+        kind = self._kind(run, per_word)
         if len(run) == 1:
-            return self._element(run.start)
-        if not aligned:
-            return f"vload{len(run)}(0, {self._pointer(run.start)})"
-        place = self._aligned(run)[0]
-        return place if len(run) <= 4 else f"as_{self._type}{len(run)}({place})"
+            whole = self._element(run.start)
+        else:
+            whole = self._aligned(run, kind) if aligned else f"vload{len(run)}(0, {self._pointer(run.start)})"
+        if list(conds) != ["true"]:
+            parts = [f"({self._conds[lane]} ? {self._element(lane)} : ({self._type})0)" for lane in run]
+            otherwise = self._vector(parts, per_word) if len(conds) > 1 else "0"
+            whole = f"{' & '.join(conds)} ? {whole} : ({kind})({otherwise})"
+        vector = self._writer.declare(kind, whole, name)
+        if not per_word:
+            return [f"{vector}.s{lane:x}" for lane in range(len(run))] if len(run) > 1 else [vector]
+        shifted = [f"{vector}.s{lane // per_word} >> {lane % per_word * 32 // per_word}" for lane in range(len(run))]
+        return [self._writer.declare(self._type, f"({self._type})({text})", name) for text in shifted]
+
+    def _kind(self, run: range, per_word: int) -> str:
+        return f"uint{len(run) // per_word}" if per_word else self._type + (str(len(run)) if len(run) > 1 else "")
+
+    def _vector(self, lanes: Lanes, per_word: int) -> str:
+        if per_word:
+            narrow = "uchar" if per_word == 4 else "ushort"
+            parts = [f"(uint)({narrow}){lane} << {at % per_word * 32 // per_word}" for at, lane in enumerate(lanes)]
+            lanes = [" | ".join(parts[first : first + per_word]) for first in range(0, len(parts), per_word)]
+        return ", ".join(lanes)
 
     def _write(self, run: range, aligned: bool, value: Lanes) -> str:
         if len(run) == 1:
             return f"{self._element(run.start)} = {value[run.start]};"
-        vector = f"({self._type}{len(run)})({', '.join(value[run.start : run.stop])})"
-        if not aligned:
-            return f"vstore{len(run)}({vector}, 0, {self._pointer(run.start)});"
-        place, kind = self._aligned(run)
-        return f"{place} = {vector if len(run) <= 4 else f'as_{kind}({vector})'};"
+        per_word = self._as_words(run, aligned)
+        kind = self._kind(run, per_word)
+        vector = f"({kind})({self._vector(value[run.start : run.stop], per_word)})"
+        if aligned:
+            return f"{self._aligned(run, kind)} = {vector};"
+        return f"vstore{len(run)}({vector}, 0, {self._pointer(run.start)});"
 
     def _from_image(self, run: range, name: str) -> Lanes:
         """The run lies in one texel. An image may be read anywhere, so masks apply only afterwards."""

@@ -1,0 +1,156 @@
+"""Sketches in which work-items share a row: long reductions, and stages such as softmax that first reduce their row."""
+
+from __future__ import annotations
+
+import math
+
+from tilewright.dsl.conditions import TRUE
+from tilewright.dsl.expr import Array, Axis, Read, can_fail
+from tilewright.dsl.stages import Stage
+from tilewright.dsl.work import widest_itemsize
+from tilewright.schedules import directives as d
+from tilewright.schedules.gpu.profile import ACCESS_BYTES, Profile, names
+from tilewright.schedules.patterns import Dim, Pattern, size_of
+from tilewright.schedules.recipe import Recipe
+from tilewright.schedules.sketch import Choices, Sketch
+
+_SHORTEST_ROW = 16
+_UNROLLED_STEPS = 8
+
+
+def row_sketches(profile: Profile) -> list[Sketch]:
+    if profile.stage.combine:
+        return []
+    if _is_associative(profile.stage) and size_of(profile.reducing) >= 2 * _SHORTEST_ROW:
+        return [_reduction(profile)]
+    for count in range(1, len(profile.spatial) + 1) if not profile.reducing else ():
+        if size_of(profile.spatial[-count:]) >= _SHORTEST_ROW and (helpers := _row_producers(profile, count)):
+            return [_normalisation(profile, count, helpers)]
+    return []
+
+
+def _moving(axes: tuple[Axis, ...]) -> list[Axis]:
+    return [axis for axis in axes if axis.extent.constant != 1]
+
+
+def _is_associative(stage: Stage) -> bool:
+    return bool(
+        _moving(stage.reduce_axes) and stage.reduction and stage.reduction.kind in ("sum", "prod", "max", "min")
+    )
+
+
+def _space(profile: Profile, row: list[Dim], rows: int) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
+    """`across` items share a row, and a group of `items` takes several rows if that is more."""
+    sizes = tuple(n for n in (1, 2, 4, 8, 16, 32, 64, 128, 256) if n <= profile.target.max_group_size)
+    widest = ACCESS_BYTES // max(widest_itemsize(profile.stage.body), 2)
+    lanes = math.gcd(size_of(row), widest) if all(dim.fixed for dim in row) else 1
+    steps = size_of(row) / lanes
+    wanted = min(max(steps / _UNROLLED_STEPS, 8, profile.busy_items / rows), steps) if profile.target.is_gpu else 8
+    across = next((n for n in sizes if n >= wanted), sizes[-1])
+    default = {"across": across, "items": min(128 if profile.target.is_gpu else 32, sizes[-1]), "lanes": lanes}
+    return {"across": sizes, "items": sizes[-4:], "lanes": (1, 2, 4, 8)}, default
+
+
+def _walk_row(recipe: Recipe, row: list[Dim], choices: Choices) -> str:
+    """Neighbouring items take neighbouring runs of the row. Returns the loop that tells them apart."""
+    across, lanes = int(choices["across"]), int(choices["lanes"])
+    step, rest = recipe.split(recipe.fuse(names(row)), across * lanes, "guard", "step", "in_step", "row")
+    item, lane = recipe.split(rest, lanes, "guard", "item", "lane", "row")
+    short = size_of(row) <= _UNROLLED_STEPS * across * lanes and all(dim.fixed for dim in row)
+    recipe.unroll([step] * short + [lane])
+    return item
+
+
+def _spread_rows(recipe: Recipe, rows: list[str], choices: Choices, count: int) -> None:
+    if rows:
+        together = max(min(int(choices["items"]) // int(choices["across"]), count), 1)
+        group, item = recipe.split(recipe.fuse(rows), together, "guard", "group", "item")
+        recipe.add(d.Bind(group, "group"), d.Bind(item, "item"))
+
+
+def _reduction(profile: Profile) -> Sketch:
+    """With too few rows to fill the device, `parts` groups take a part of each row, and a second kernel joins them."""
+    stage, rows, length = profile.stage, size_of(profile.spatial), size_of(profile.reducing)
+    space, default = _space(profile, profile.reducing, rows)
+    longest = max(profile.reducing, key=lambda dim: dim.size)
+    partial, part = f"{stage.name}_partial", f"{longest.var.name}_part"
+    taken = {*[axis.var.name for axis in stage.axes + stage.reduce_axes], *[s.name for s in profile.graph.stages]}
+    most = min(longest.size, length // (16 * default["across"])) if taken.isdisjoint((partial, part)) else 1
+    space["parts"] = tuple(4**n for n in range(6) if 4**n <= max(most, 1))
+    wanted = 4 * profile.busy_items / (rows * default["across"])
+    default["parts"] = next((n for n in space["parts"] if n >= wanted), space["parts"][-1])
+
+    def directives(choices: Choices) -> d.StageDirectives:
+        recipe, parts = Recipe(stage), int(choices["parts"])
+        own = [part] * (parts > 1)
+        recipe.expect(own)
+        _spread_rows(recipe, [*own, *names(profile.spatial)], choices, rows * parts)
+        recipe.add(d.ReduceAcross(_walk_row(recipe, profile.reducing, choices)))
+        if parts == 1:
+            return {stage.name: recipe.finish()}
+        join, across = Recipe(stage), min(parts, int(choices["across"]))
+        join.add(d.SplitReduction(longest.var.name, parts))
+        join.expect(own)
+        _spread_rows(join, names(profile.spatial), {**choices, "across": across}, rows)
+        join.add(d.ReduceAcross(join.split(part, across, "guard", "step", "item")[1]))
+        return {stage.name: join.finish(), partial: recipe.finish()}
+
+    # Loads are slow unless neighbouring items read neighbouring elements.
+    strides = [profile.stride(read, profile.reducing[-1]) for read in stage.reads]
+    per_term = sum(6 if stride == 1 else 36 for stride in strides if stride != 0) + 40 * default["across"] / length
+    per_term += 20 * (len(profile.merged(profile.reducing)) - 1)  # taking the fused loop apart
+    cost = profile.seconds(1 + per_term, rows * default["across"] * default["parts"])
+    return Sketch("rows", space, default, cost, directives)
+
+
+def _row_producers(profile: Profile, count: int) -> dict[Stage, bool]:
+    """Stages that only this one needs, a row at a time: True for one value per row, False for whole rows to inline."""
+    graph, host = profile.graph, profile.stage
+    shape = [axis.extent for axis in _moving(host.axes)]
+    row_shape = shape[:-count]
+    found: dict[Array, bool] = {host.array: False}
+
+    def reads_own_row(reader: Stage, read: Read) -> bool:
+        indices = [index for index, n in zip(read.indices, read.array.shape, strict=True) if n.constant != 1]
+        own = [axis.var.index for axis in _moving(reader.axes)[: len(row_shape)]]
+        return read.static is not None and indices[: len(row_shape)] == own
+
+    for stage in reversed(graph.stages[: graph.stages.index(host)]) if not profile.phases else ():
+        readers, own = graph.consumers[stage.array], [axis.extent for axis in _moving(stage.axes)]
+        if not readers or not all(reader.array in found for reader in readers) or stage.array in graph.outputs:
+            continue
+        plain = not stage.combine and stage.domain is TRUE and len(stage.axes) == len(stage.array.shape)
+        if not plain or stage.nested_axes or stage.name in graph.pinned or can_fail(stage.body):
+            continue
+        if all(reads_own_row(reader, read) for reader in readers for read in reader.reads if read.array is stage.array):
+            if own == row_shape and (_is_associative(stage) or not stage.reduction):
+                found[stage.array] = True
+            elif own == shape and not stage.reduction:
+                found[stage.array] = False
+    del found[host.array]
+    helpers = {graph.stage_of[array]: per_row for array, per_row in found.items()}
+    return helpers if any(stage.reduction for stage in helpers) else {}
+
+
+def _normalisation(profile: Profile, count: int, helpers: dict[Stage, bool]) -> Sketch:
+    """One kernel: the items that write a row first reduce it together, and find it in the cache afterwards."""
+    host, rows, row = profile.stage, profile.spatial[:-count], profile.spatial[-count:]
+    space, default = _space(profile, row, size_of(rows))
+
+    def directives(choices: Choices) -> d.StageDirectives:
+        recipe = Recipe(host)
+        _spread_rows(recipe, names(rows), choices, size_of(rows))
+        across = _walk_row(recipe, row, choices)
+        recipe.bind([across], "item")
+        result = {host.name: recipe.finish()}
+        for stage, per_row in helpers.items():
+            recipe = Recipe(stage)
+            recipe.add(d.ComputeAt(f"{host.name}.{across}") if per_row else d.Inline())
+            if stage.reduction:
+                recipe.add(d.ReduceAcross(_walk_row(recipe, Pattern(stage, profile.graph).reducing, choices)))
+            result[stage.name] = recipe.finish()
+        return result
+
+    # It saves the producers' passes over memory, which the other sketches' costs leave out.
+    cost = profile.seconds(1, size_of(rows) * default["across"]) / (2 + len(helpers))
+    return Sketch("rows", space, default, cost, directives)

@@ -1,0 +1,244 @@
+"""Sums of products as implicit matrix products: a work-group shares tiles of both operands in local memory.
+
+Axes that only one operand moves with become the rows or the columns; the rest tell work-groups apart.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from tilewright.dsl.conditions import TRUE, conjuncts
+from tilewright.dsl.dtypes import FLOAT32
+from tilewright.dsl.expr import Read, Reduce, can_fail, reads, split_condition
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.tensors import Constant
+from tilewright.schedules import directives as d
+from tilewright.schedules.gpu.profile import TENSOR_CORE_CAPABILITY, WARP, Profile, as_float16, names, padding
+from tilewright.schedules.patterns import Dim, main_read, size_of
+from tilewright.schedules.recipe import Recipe
+from tilewright.schedules.sketch import Choices, Sketch
+
+_TILE_SIDES = (8, 16, 32, 48, 64, 96, 128, 256)
+_LOCAL_RESERVE = 64  # bytes that drivers keep for themselves
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One operand, and the axes that only it moves with."""
+
+    name: str
+    factor: Expr
+    read: Read
+    dims: list[Dim]
+
+
+def tile_sketches(profile: Profile) -> list[Sketch]:
+    reduction, factors = profile.stage.reduction, profile.factors
+    if not factors or not profile.reducing or profile.stage.nested_axes or reduction is None:
+        return []
+    if can_fail(reduction) or reads(reduction.where):
+        return []
+    own = []
+    for factor, other in (factors, factors[::-1]):
+        read = main_read(factor)
+        dims = [dim for dim in profile.spatial if dim.var in factor.variables - other.variables]
+        if read is None or size_of(dims) < 8 or any(each.array is read.array for each in reads(other)):
+            return []
+        if any(not var.is_size for var in factor.variables - read.variables):
+            return []
+        own.append((factor, read, dims))
+    densest_last = sorted(profile.spatial, key=lambda dim: dim not in profile.phases)
+    own.sort(key=lambda side: max(map(densest_last.index, side[2])))
+    sides = _Side("row", *own[0]), _Side("column", *own[1])
+    found = [_Tiles(profile, reduction, sides).sketch()]
+    if profile.target.nvidia_capability >= TENSOR_CORE_CAPABILITY:
+        found.append(_TensorTiles(profile, reduction, sides).sketch())
+    return [sketch for sketch in found if sketch]
+
+
+class _Tiles:
+    """Each item has a register tile of `item_rows` by `item_columns`, in runs of up to four."""
+
+    name = "tiles"
+
+    def __init__(self, profile: Profile, reduction: Reduce, sides: tuple[_Side, _Side]) -> None:
+        self.profile, self.sides = profile, sides
+        self.batch = [dim for dim in profile.spatial if dim not in sides[0].dims + sides[1].dims]
+        self.itemsize = reduction.term.dtype.itemsize
+        self.limited = {var for cond in conjuncts(split_condition(reduction.where)[0]) for var in cond.variables}
+        self.depth = max(profile.reducing, key=lambda dim: (dim.var not in self.limited, dim.size))
+        self.may_fuse = reduction.where is TRUE and len(profile.reducing) > 1
+
+    def _space(self) -> dict[str, tuple[int, ...]]:
+        return {"item_rows": (2, 4, 8, 16), "item_columns": (2, 4, 8, 16), "depth": (4, 8, 16, 32)}
+
+    def _items(self, choices: Choices, side: _Side) -> int:
+        tile, each = int(choices[f"{side.name}s"]), int(choices[f"item_{side.name}s"])
+        return 0 if tile % each else tile // each
+
+    def _depth_dims(self, choices: Choices) -> list[Dim]:
+        """Windows go outside channels, which are then all that changes from one step to the next."""
+        return sorted(self.profile.reducing, key=self.depth.__eq__) if choices.get("fuse_taps") else [self.depth]
+
+    def _fits(self, choices: Choices) -> bool:
+        target = self.profile.target
+        items = math.prod(self._items(choices, side) for side in self.sides)
+        staged = (int(choices["rows"]) + int(choices["columns"]) + 8) * int(choices["depth"]) * self.itemsize
+        held = int(choices["item_rows"]) * int(choices["item_columns"]) * max(self.itemsize // 4, 1)
+        return (
+            min(WARP if target.is_gpu else 4, target.max_group_size) <= items <= min(target.max_group_size, 256)
+            and staged * int(choices["buffers"]) <= target.local_bytes - _LOCAL_RESERVE
+            and held + staged / 4 / items <= 180
+        )
+
+    def _instructions(self, choices: Choices) -> float:
+        """For each product: itself, and its share of reading local memory, of filling it and of barriers."""
+        rows, columns, depth = int(choices["item_rows"]), int(choices["item_columns"]), int(choices["depth"])
+        filling = 5 / int(choices["rows"]) + 5 / int(choices["columns"])
+        return 1 + 1.2 / rows + 1 / columns + filling + 100 / (rows * columns * depth)
+
+    def _cost(self, choices: Choices) -> float:
+        profile = self.profile
+        tiles = [(size_of(side.dims), int(choices[f"{side.name}s"])) for side in self.sides]
+        waste = math.prod(padding(*tile) for tile in tiles)
+        waste *= padding(size_of(self._depth_dims(choices)), int(choices["depth"]))
+        groups = size_of(self.batch) * math.prod(math.ceil(extent / tile) for extent, tile in tiles)
+        items = math.prod(self._items(choices, side) for side in self.sides)
+        held = int(choices["item_rows"]) * int(choices["item_columns"])
+        waste *= padding(items, WARP) * (1.08 if held * items > 8192 else 1) * (1.05 if choices.get("fuse_taps") else 1)
+        starting = 1 + held / 8 / size_of(profile.reducing)  # nothing hides a group's first loads and last stores
+        units = profile.target.compute_units
+        uneven = padding(groups, units) if groups > units else 1
+        scattered = 4 if profile.spatial[-1] in self.batch else 1
+        return profile.seconds(self._instructions(choices) * waste * starting * uneven, groups * items, scattered)
+
+    def _is_usual(self, choices: Choices) -> bool:
+        """Phones have fewer registers than NVIDIA's GPUs, and PoCL takes long to compile a large tile."""
+        target, depth = self.profile.target, int(choices["depth"])
+        held = int(choices["item_rows"]) * int(choices["item_columns"])
+        most = 128 if target.nvidia_capability else 32 if target.is_gpu else 16
+        return held <= most and depth <= 16 and held * depth <= 1024
+
+    def sketch(self) -> Sketch | None:
+        space = {
+            f"{side.name}s": tuple(n for n in _TILE_SIDES if n < max(2 * size_of(side.dims), 33)) for side in self.sides
+        }
+        space |= self._space() | ({"fuse_taps": (0, 1)} if self.may_fuse else {})
+        buffers = 2 if self.profile.target.is_gpu else 1
+        every = [
+            dict(zip(space, values, strict=True), buffers=buffers) for values in itertools.product(*space.values())
+        ]
+        usual = [each for each in every if self._is_usual(each) and self._fits(each)]
+        if not usual:
+            return None
+        default = min(usual, key=self._cost)
+        return Sketch(self.name, space | {"buffers": (1, 2)}, default, self._cost(default), self._directives)
+
+    def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
+        """The loops of one side by role, from the largest step to the smallest. A warp covers 4 by 8 items."""
+        items, across = self._items(choices, side), math.gcd(self._items(choices, self.sides[1]), 8)
+        in_warp = across if side is self.sides[1] else math.gcd(items, WARP // across)
+        lanes = min(int(choices[f"item_{side.name}s"]), 4)
+        return _digits(recipe, side, tile, {"run": items * lanes, "warp": in_warp * lanes, "item": lanes, "lane": 1})
+
+    def _layout(self, side: _Side, loops: list[str], depth: str) -> tuple[list[str], int]:
+        """Depth outermost, so that an item reads a run at once. Padding spreads a transposing copy over the banks."""
+        return [depth, *loops], 4 if self._is_dense_in_depth(side) and not self._is_packed(side) else 0
+
+    def _is_dense_in_depth(self, side: _Side) -> bool:
+        return self.profile.stride(side.read, self.depth) == 1
+
+    def _is_packed(self, side: _Side) -> bool:
+        used = [dim for dim in self.profile.spatial if dim.var in side.read.variables] + self.profile.reducing
+        fixed = all(dim.fixed for dim in used) and not any(var.is_size for var in side.factor.variables)
+        return isinstance(side.read.array, Constant) and fixed and size_of(used) <= 4 * side.read.array.data.size
+
+    def _finish(self, recipe: Recipe, step: str, depth: str, registers: list[str]) -> None:
+        recipe.unroll([depth] * self.profile.target.is_gpu + registers[:-1])
+        recipe.vectorize(registers[-1:])
+
+    def _directives(self, choices: Choices) -> d.StageDirectives | None:
+        if not self._fits(choices):
+            return None
+        profile, recipe = self.profile, Recipe(self.profile.stage)
+        groups, loops = [], []
+        for side in self.sides:
+            whole, size = recipe.fuse(names(side.dims)), int(choices[f"{side.name}s"])
+            group, tile = recipe.split(whole, size, "pad", "group", "tile", side.name)
+            groups.append(group)
+            loops.append(self._split(recipe, side, tile, choices))
+        rows, columns = loops
+        deep = self._depth_dims(choices)
+        step, depth = recipe.split(recipe.fuse(names(deep)), int(choices["depth"]), "pad", "step", "depth", "term")
+        # Groups that run together read the same part of the larger operand, which then stays in the cache.
+        larger, smaller = groups[:: 1 if size_of(self.sides[0].dims) >= size_of(self.sides[1].dims) else -1]
+        phases = [dim for dim in self.batch if dim in profile.phases]
+        groups = [*names(dim for dim in self.batch if dim not in phases), larger, *names(phases), smaller]
+        items = [rows["warp"], columns["warp"], rows["item"], columns["item"]]
+        outer = [axis.var.name for axis in profile.stage.reduce_axes if axis.var.name not in names(deep)]
+        registers = [side[role] for side in loops for role in ("run", "lane") if role in side]
+        recipe.reorder([*groups, *items, *outer, step, depth, *registers])
+        recipe.bind(groups, "group")
+        recipe.bind(items, "item")
+        self._finish(recipe, step, depth, registers)
+        for side, own in zip(self.sides, loops, strict=True):
+            layout, pad = self._layout(side, list(own.values()), depth)
+            if self._is_packed(side):
+                recipe.add(d.Pack(side.read.array.name, layout=tuple(layout)))
+            recipe.add(d.Share(side.read.array.name, step, tuple(layout), pad, choices["buffers"] == 2))
+        return {profile.stage.name: recipe.finish()}
+
+
+def _digits(recipe: Recipe, side: _Side, loop: str, steps: dict[str, int]) -> dict[str, str]:
+    """Split `loop` into one loop for each of `steps`, which descend to 1."""
+    *roles, last = steps
+    loops = {}
+    for role in roles:
+        inner = last if role == roles[-1] else f"in_{role}"
+        loops[role], loop = recipe.split(loop, steps[role], "guard", role, inner, side.name)
+    return loops | {last: loop}
+
+
+class _TensorTiles(_Tiles):
+    """A warp is 8 by 4 items, as `mma.sync` has it, so it covers 8 * `item_rows` by 4 * `item_columns` points."""
+
+    name = "tensor_cores"
+
+    def sketch(self) -> Sketch | None:
+        halves = all(as_float16(side.factor) for side in self.sides)
+        self.itemsize = 2 if halves else 4
+        inner = {dim.var for dim in [*self.sides[0].dims, *self.sides[1].dims, self.depth]}
+        allowed = self.sides[0].factor.dtype == FLOAT32 and (halves or self.profile.graph.precision == "tf32")
+        return super().sketch() if allowed and inner.isdisjoint(self.limited) else None
+
+    def _space(self) -> dict[str, tuple[int, ...]]:
+        return {"item_rows": (2, 4, 8), "item_columns": (2, 4, 8, 16), "depth": (64 // self.itemsize,)}
+
+    def _fits(self, choices: Choices) -> bool:
+        rows, columns = (self._items(choices, side) for side in self.sides)
+        return rows % 8 == 0 == columns % 4 and super()._fits(choices)
+
+    def _is_usual(self, choices: Choices) -> bool:
+        return True
+
+    def _instructions(self, choices: Choices) -> float:
+        reading = 0.3 / int(choices["item_rows"]) + 0.6 / int(choices["item_columns"])
+        return (0.2 + reading + 10 / int(choices["rows"]) + 10 / int(choices["columns"])) * self.itemsize / 4
+
+    def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
+        each = int(choices[f"item_{side.name}s"])
+        if side is self.sides[0]:
+            return _digits(recipe, side, tile, {"warp": 8 * each, "run": 8, "item": 1})
+        return _digits(recipe, side, tile, {"warp": 4 * each, "run": 4 * min(each, 4), "item": min(each, 4), "lane": 1})
+
+    def _layout(self, side: _Side, loops: list[str], depth: str) -> tuple[list[str], int]:
+        """With depth innermost, an item's part of a row is one 16-byte read."""
+        if self._is_dense_in_depth(side) or self._is_packed(side):
+            return [*loops, depth], 0
+        return [depth, *loops], 2
+
+    def _finish(self, recipe: Recipe, step: str, depth: str, registers: list[str]) -> None:
+        recipe.unroll([depth, *registers])
+        recipe.add(d.TensorCores(step))
