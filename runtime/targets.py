@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 from tilewright.dsl.errors import Error, suggest
 
-
 CACHE_LINE = 64  # bytes
 
 

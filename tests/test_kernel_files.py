@@ -89,6 +89,15 @@ def test_the_best_variant_that_runs_is_picked(tmp_path, monkeypatch):
     assert_array_equal(load(path)(data(2, 3)), mirrored(data(2, 3)))
 
 
+@pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"])
+def test_a_named_target_runs_exactly_where_its_instructions_are(tmp_path, name):
+    mirror(name).save(tmp_path / "k.twk")
+    if cpus.why_not_runnable(cpus.NAMED_CPUS[name]):
+        pytest.raises(tw.Error, load, tmp_path / "k.twk")
+    else:
+        assert_array_equal(load(tmp_path / "k.twk")(data(9, 40)), mirrored(data(9, 40)))
+
+
 def test_missing_instructions_are_named(tmp_path, monkeypatch):
     mirror("x86-64-v4").save(tmp_path / "k.twk")
     monkeypatch.setattr(cpus, "host_cpu", lambda: cpus.NAMED_CPUS["x86-64-v3"])

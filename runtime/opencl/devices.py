@@ -15,7 +15,8 @@ from tilewright.runtime.targets import OpenClTarget
 
 _INSTALL = (
     "Install your GPU's OpenCL driver or, to run OpenCL on the CPU, PoCL: "
-    "`pip install 'tilewright[pocl]'` or your system's package (pocl-opencl-icd on Debian and Ubuntu)"
+    "`pip install 'tilewright[pocl]'` or your system's package (pocl-opencl-icd on Debian and Ubuntu). "
+    "PoCL also needs a writable home folder, or POCL_CACHE_DIR"
 )
 _queues: dict[cl.Device, cl.CommandQueue] = {}
 _queues_lock = threading.Lock()
