@@ -83,10 +83,9 @@ def _slide(what: str, size: Size, kernel: Size, stride: int, dilation: int, padd
     if not ceil_mode or slide.after + stride <= slide.span:
         return slide
     # As in PyTorch, the window that rounding up adds must start before the image ends.
-    count = tw.minimum(slide.count, (size + slide.before + stride - 1) // stride)
-    return replace(
-        slide, count=settled(tw.maximum(count, padded.counted(what).count) if slide.after >= slide.span else count)
-    )
+    if slide.after >= slide.span:
+        return padded.counted(what)
+    return replace(slide, count=(size + slide.before + stride - 1) // stride)
 
 
 def sliding(
