@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import math
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +48,11 @@ def _best_of(strategy: str, call: Call, trials: int, seed: int, worker: Worker) 
     program = program_of(call.op, *call.tensors, **call.attributes)
     task = Task(Workload(program), resolve_target("cpu"), "exact", None, None, seed)
     (unit,) = task.units
-    search, results = Search(unit.members[unit.name], (), seed), []
+    search, results = unit.search, []
     candidates = itertools.chain([search.propose()], iter(lambda: _STRATEGIES[strategy](search), None))
     for pick, directives in itertools.islice(filter(None, candidates), trials):
-        to_beat = min((seconds for seconds, _ in results), default=math.inf)
-        (outcome,) = _run(worker, task, Job(None, (directives,), 0.025, to_beat))
-        search.learn(pick, outcome.seconds)
+        (outcome,) = _run(worker, task, unit.job(directives))
+        unit.record(pick, replace(outcome, kernel=None))
         results.append((outcome.seconds, directives))
     finalists = [directives for _, directives in sorted(results, key=lambda result: result[0])[:_FINALISTS]]
     outcomes = _run(worker, task, Job(None, tuple(finalists), 0.5))

@@ -153,8 +153,11 @@ def parse_toml(text: str, source: str) -> Table:
         document: Table = as_tables(tomllib.loads(_with_line_keys(text + "\n")), source)
     except (ValueError, RecursionError) as error:
         cause, _, place = str(error).partition(" (at ")
-        line = place.split()[1].rstrip(",") if place.startswith("line") else text.count("\n") + 1
-        raise Error(f"not valid TOML: {cause[:1].lower()}{cause[1:]}", f"{source}:{line}") from None
+        lines = text.replace("\r\n", "\n").rstrip().split("\n")
+        line = min(int(place.split()[1].rstrip(",")), len(lines)) if place.startswith("line") else len(lines)
+        raise Error(
+            f"not valid TOML: {cause[:1].lower()}{cause[1:]}, in {lines[line - 1][:80]!r}", f"{source}:{line}"
+        ) from None
     return document
 
 

@@ -43,9 +43,9 @@ def next_number():
 
 
 class FaultyWorker(Worker):
-    def _build(self, directives):
+    def _build(self, directives, cache):
         kind = {1: SkipsLastOutput, 2: Crashes, 3: Hangs}.get(next_number(), Kernel)
-        return kind(artifact_of(super()._build(directives)))
+        return kind(artifact_of(super()._build(directives, cache)))
 
 
 if __name__ == "__main__":

@@ -176,6 +176,7 @@ def test_one_file_for_several_targets_and_its_export(cli):
 def test_mistakes_get_one_short_message(cli, words, message):
     printed = cli(*words, fails=True)
     assert printed.startswith("error: ") and message in printed and "Traceback" not in printed
+    assert "typer" not in printed
 
 
 def test_faults_in_the_users_files_are_placed(cli):

@@ -1,5 +1,6 @@
 import contextlib
 import importlib.util
+import itertools
 import json
 import math
 import os
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -31,6 +33,7 @@ from tilewright.tuning import station, store
 from tilewright.tuning.api import Options, tune_workloads
 from tilewright.tuning.exam import Exam
 from tilewright.tuning.isolate import isolate
+from tilewright.tuning.measure import in_turns
 from tilewright.tuning.problem import Outcome, Problem, pack_problem, unpack_problem
 from tilewright.tuning.report import byte_count, operation_count
 from tilewright.tuning.reproducer import write_reproducer
@@ -418,3 +421,10 @@ def test_a_cluster_survives_losing_a_worker(tmp_path, capfd):
         (result,) = interrupt(process)
     assert logged("workers: 2") and result["trials_by_status"].keys() <= {"ok", "illegal"}
     assert result["seconds"] <= result["seconds_before"] and read_schedules(tmp_path / "s.toml")[0].op == "matmul"
+
+
+def test_turns_cancel_a_machine_that_keeps_slowing_down():
+    clock = itertools.count(1000)
+    slow, fast = (mock.Mock(samples=lambda seconds, work=work: [work * next(clock)]) for work in (3, 2))
+    first, second = in_turns([slow, fast], seconds=0)
+    assert first / second == pytest.approx(1.5, rel=1e-5)

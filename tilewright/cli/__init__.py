@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import tilewright
-from tilewright.cli import kernels, machine, tune
+from tilewright.cli import kernels, machine, options, tune
 from tilewright.dsl.errors import Error
 
 app = typer.Typer(
@@ -42,10 +43,12 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' names may be beyond the locale
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="tilewright")
         except (Error, MemoryError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {options.message_of(error)}", file=sys.stderr)
             sys.exit(1)

@@ -1,11 +1,15 @@
-"""The options that several commands share."""
+"""What several commands share: options, and how errors read."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from typer import Argument, Option
+
+from tilewright.dsl.errors import Error
 
 OP_HELP = "A library op, FILE.py:NAME, or a .onnx model"
 
@@ -24,3 +28,9 @@ TargetName = Annotated[
 ScheduleFile = Annotated[Path | None, Option("--schedule", metavar="FILE", help="A schedule file.")]
 Precision = Annotated[str | None, Option("--precision", metavar="NAME", help="exact (the default) or tf32.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def message_of(error: Exception) -> str:
+    """An error is placed at the nearest caller outside the package. For a command that is typer, which helps nobody."""
+    in_typer = isinstance(error, Error) and (error.where or "").startswith(os.path.dirname(typer.__file__))
+    return error.message if isinstance(error, Error) and in_typer else str(error)

@@ -7,6 +7,7 @@ import math
 import re
 from pathlib import Path
 
+from tilewright.cli.options import message_of
 from tilewright.cli.parsing import as_tuples, parse_value, read_tensors
 from tilewright.cli.request import Request, find_op
 from tilewright.dsl.errors import Error
@@ -69,7 +70,9 @@ def read_workloads(path: Path) -> list[Workload]:
             workloads.append(_workload(table.with_keys(_KEYS, "a workload"), path.parent))
         except Error as error:
             elsewhere = error.where and not error.where.startswith(f"{path}:")
-            raise Error(f"workload {number}: {error if elsewhere else error.message}", table.where) from None
+            raise Error(
+                f"workload {number}: {message_of(error) if elsewhere else error.message}", table.where
+            ) from None
     if not workloads:
         raise Error("there is no [[workload]] in this file", str(path))
     return workloads

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tilewright.compiler import _compiler_digest
+from tilewright.compiler import compiler_digest
 from tilewright.dsl.errors import Error
 from tilewright.runtime.cpus import why_not_runnable
 from tilewright.runtime.targets import CpuTarget, Target, resolve_target
@@ -53,7 +53,7 @@ _guests: dict[str, _Guest] = {}
 
 def _hardware(target: Target, version: str) -> str | Error:
     """On a Dask worker: what it would time `target` on, or why it cannot."""
-    if version != _compiler_digest():
+    if version != compiler_digest():
         return Error("it has another version of tilewright")
     try:
         here = resolve_target(target.name)
@@ -144,7 +144,7 @@ def cluster_site(target: Target, address: str, note: Callable[[str], None]) -> I
     with client:
         with contextlib.suppress(TimeoutError):
             client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
-        found = client.run(_hardware, target, _compiler_digest(), on_error="return")
+        found = client.run(_hardware, target, compiler_digest(), on_error="return")
         usable = Counter(hardware for hardware in found.values() if isinstance(hardware, str))
         chosen = max(usable, key=usable.__getitem__, default=None)
         unfit = [f"{worker} is not used: {reason}" for worker, reason in found.items() if reason != chosen]

@@ -19,6 +19,7 @@ from tilewright.runtime.memory import HostArray, empty_aligned
 
 # Whole numbers may be indices. They are drawn below each of these limits in turn, until the op accepts them.
 INTEGER_LIMITS = (None, 4, 1)
+_LONG_CALL = 0.05
 _SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are called several times between two readings of the clock
 
 
@@ -88,25 +89,20 @@ class Stopwatch:
         self._batch *= 1 + (elapsed < _SHORTEST_SAMPLE * (1 if self._queue is None else 5))
         return elapsed / batch
 
-    def samples(self, seconds: float, hopeless: float = float("inf")) -> list[float]:
-        """As many as fit into `seconds`, or only the first ones if those take longer than `hopeless`."""
-        start, found = time.perf_counter(), [self.sample()]
-        if found[0] > max(4 * hopeless, seconds):
-            return found
-        found = [self.sample()]  # the first one woke the threads and filled the caches
-        while (spent := time.perf_counter() - start) < seconds and not (spent > seconds / 5 and min(found) > hopeless):
+    def samples(self, seconds: float) -> list[float]:
+        """As many as fit into `seconds`, and at least one."""
+        end, first = time.perf_counter() + seconds, self.sample()
+        found = [first if first > _LONG_CALL else self.sample()]  # else it only woke the threads and filled the caches
+        while time.perf_counter() < end:
             found.append(self.sample())
         return found
 
 
-def in_turns(watches: Sequence[Stopwatch], seconds: float, hopeless: float = float("inf")) -> list[float]:
+def in_turns(watches: Sequence[Stopwatch], seconds: float) -> list[float]:
     """The time of each, taken alternately so that a slow spell of the machine hits all of them."""
-    if len(watches) == 1:
-        found = sorted(watches[0].samples(seconds, hopeless))
-        return [found[len(found) // 4]]  # disturbances only ever add time
     rounds: list[list[float]] = []
     end, order = time.perf_counter() + seconds, list(range(len(watches)))
-    while len(rounds) < 3 or time.perf_counter() < end:
+    while len(rounds) < 2 or time.perf_counter() < end:
         times = {position: min(watches[position].samples(0.003)) for position in order}
         rounds.append([times[position] for position in range(len(watches))])
         order.reverse()

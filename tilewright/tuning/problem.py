@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import math
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,6 +40,13 @@ class Parcel(NamedTuple):
     content: bytes
 
 
+class Yardstick(NamedTuple):
+    """A schedule of known time. It is timed beside a candidate, to cancel the drift in the machine's speed."""
+
+    directives: StageDirectives
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Job:
     """Check the entrants, then time them in turns."""
@@ -46,13 +54,15 @@ class Job:
     stage: str | None  # one of Problem.roots, or None for the whole op
     entrants: tuple[StageDirectives | bytes, ...]  # to be compiled, or kernel files from earlier outcomes
     seconds: float  # to spend on timing
-    to_beat: float | None = None  # the best time so far: much slower entrants are dropped early
+    to_beat: float = math.inf  # the best time so far: much slower entrants are dropped early
+    compile_limit: float | None = None  # seconds; None for schedules that have to be waited for, however slow
+    yardstick: Yardstick | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: Status
-    seconds: float = float("inf")
+    seconds: float = math.inf
     message: str = ""
     compile_seconds: float = 0.0
     kernel: bytes | None = None  # only of those that may yet win
@@ -86,8 +96,16 @@ class _Unpickler(pickle.Unpickler):
         return self._axes[serial]
 
 
+def _is_plain(value: Any) -> bool:
+    return (
+        all(map(_is_plain, value)) if type(value) is tuple else value is None or type(value) in (bool, int, float, str)
+    )
+
+
 def pack_problem(problem: Problem) -> bytes:
-    program = dataclasses.replace(problem.program, attributes={})  # they may be anything, and have done their work
+    # Attributes have done their work, and may be anything. Plain ones stay so that the kernel cache knows the op.
+    plain = {name: value for name, value in problem.program.attributes.items() if _is_plain(value)}
+    program = dataclasses.replace(problem.program, attributes=plain)
     # Operands come before their users, so that pickle never recurses through a long chain of stages.
     parts = [part for array in topological(program.outputs) for part in (*walk(*expressions(array)), array)]
     file = io.BytesIO()

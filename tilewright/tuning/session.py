@@ -21,11 +21,10 @@ from tilewright.tuning.result import Result, result_of
 from tilewright.tuning.search import Candidate
 from tilewright.tuning.station import Aborted, Site, Station, StationLost
 from tilewright.tuning.store import Store
-from tilewright.tuning.task import Task, Trial, Unit
+from tilewright.tuning.task import TRIAL_SECONDS, Task, Trial, Unit
 from tilewright.tuning.turns import turn
 
 _TICK_SECONDS = 0.2
-_TRIAL_SECONDS = 0.025
 _PLAY_OFF_SHARE, _PLAY_OFF_LEAST, _PLAY_OFF_MOST = 0.04, 0.25, 4.0
 _GRACE_SECONDS = 1.0  # past the budget, for a play-off that has begun
 _HURRY_SECONDS = 6.0
@@ -72,6 +71,11 @@ class Session:
         finally:
             self._stop()
             self._threads.shutdown(wait=False)
+        for task in self._tasks:
+            if task not in self._results and task.challengers() and task.counts:
+                self._progress.warn(
+                    f"{task.name}: the final comparison did not end; tune again to use the stored trials"
+                )
         return [self._results.get(task) or result_of(task, self._site.hardware, []) for task in self._tasks]
 
     def limits(self, footprint: int) -> tuple[float, float] | None:
@@ -81,9 +85,11 @@ class Session:
 
     def _reserve(self, task: Task, compiles_after: int) -> float:
         """The seconds that `task` needs once the search is over."""
-        uncompiled = sum(each.outcome.kernel is None for each in task.finalists) if task.finalists else 1
+        uncompiled = sum(each.outcome.kernel is None for each in task.finalists)
+        # Stages that were tuned apart are compiled together for the play-off, which leaves that kernel in the cache.
+        compiles = uncompiled + compiles_after if task.finalists else 1
         runs = 12 * sum(each.outcome.seconds for each in [*task.incumbents, *task.finalists])
-        return max(self._play_off_seconds, runs) + 0.15 + task.compile_seconds * (uncompiled + compiles_after)
+        return max(self._play_off_seconds, runs) + 0.15 + task.compile_seconds * compiles
 
     def _resume(self) -> None:
         for task, unit in self._units():
@@ -194,9 +200,7 @@ class Session:
             else:
                 self._report_fault(task, None, rival.directives, outcome)
 
-        return _Errand(
-            task, Job(None, (rival.directives,), _TRIAL_SECONDS), done, lambda: task.unmeasured.append(rival)
-        )
+        return _Errand(task, Job(None, (rival.directives,), TRIAL_SECONDS), done, lambda: task.unmeasured.append(rival))
 
     def _trial_errand(self, task: Task, unit: Unit, candidate: Candidate) -> _Errand:
         def done(outcomes: list[Outcome], spent: float) -> None:
@@ -209,8 +213,7 @@ class Session:
             self._postponed.append((task, unit, candidate))
 
         unit.running += 1
-        to_beat = unit.best if unit.best < math.inf else None
-        return _Errand(task, Job(unit.stage, (candidate.directives,), _TRIAL_SECONDS, to_beat), done, undo)
+        return _Errand(task, unit.job(candidate.directives), done, undo)
 
     def _record(self, task: Task, unit: Unit, candidate: Candidate, outcome: Outcome) -> None:
         unit.record(candidate.pick, replace(outcome, kernel=None))

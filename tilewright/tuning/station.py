@@ -33,7 +33,7 @@ WORKER_COMMAND = ("-P", "-m", "tilewright.tuning.worker")
 _MOST_WORKERS = 12
 _SLICE_SECONDS = 0.1
 _BRIEF_SECONDS = 0.5
-_COMPILE_SECONDS = 30.0
+_LONGEST_RUN_SECONDS = 15.0
 _RUN_SECONDS = 3.0  # beyond what the kernel's own time explains
 _DRIVER_SECONDS = 20.0  # OpenCL drivers finish compiling at the first launch
 
@@ -145,10 +145,8 @@ class LocalStation:
     def run(self, parcel: Parcel, job: Job) -> list[Outcome]:
         self._revive()
         count = len(job.entrants)
-        compile_limit = run_limit = None
-        if job.to_beat:  # until one has run, nobody knows how long is too long
-            compile_limit = _COMPILE_SECONDS * count
-            run_limit = (_RUN_SECONDS if isinstance(self._target, CpuTarget) else _DRIVER_SECONDS) + 50 * job.to_beat
+        slack = _RUN_SECONDS if isinstance(self._target, CpuTarget) else _DRIVER_SECONDS
+        run_limit = job.compile_limit and slack + min(50 * job.to_beat, _LONGEST_RUN_SECONDS)
         # A play-off is fair even beside another tuner, so it does not spend the end of the budget waiting.
         patience = _BRIEF_SECONDS if count > 1 else None
         try:
@@ -156,7 +154,7 @@ class LocalStation:
                 if not is_gpu(self._target):  # compiling does not disturb a GPU
                     sharing.enter_context(self._turn(alone=False, patience=patience))
                 self._set_up(parcel, job)
-                self._ask("compile", limit=compile_limit)
+                self._ask("compile", limit=job.compile_limit)
                 if is_gpu(self._target):
                     sharing.enter_context(self._turn(alone=False, patience=patience))
                 self._ask("check", limit=run_limit)
@@ -178,7 +176,7 @@ class LocalStation:
         self._revive()
         try:
             with self._turn(alone=True, patience=_BRIEF_SECONDS):
-                rates: tuple[float, float] = self._ask("limits", footprint, limit=_COMPILE_SECONDS)
+                rates: tuple[float, float] = self._ask("limits", footprint, limit=_DRIVER_SECONDS)
                 return rates
         except _Failed:
             raise Aborted from None

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.compiler import _compiler_digest, tunable
+from tilewright.compiler import compiler_digest, tunable
 from tilewright.dsl import fingerprint
 from tilewright.dsl.stages import Stage
 from tilewright.dsl.tensors import Program
@@ -24,9 +25,13 @@ from tilewright.schedules.directives import Directive, StageDirectives
 from tilewright.schedules.file import Entry, Match, Pick, read_schedules
 from tilewright.schedules.sketch import Sketch
 from tilewright.tuning.measure import typical_sizes
-from tilewright.tuning.problem import Outcome, Parcel, Problem, pack_problem
+from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, Yardstick, pack_problem
 from tilewright.tuning.search import Search
 
+TRIAL_SECONDS = 0.03
+_SLOW_COMPILE = 8  # times the usual; nothing can be timed while a compile drags on
+_LEAST_COMPILE_LIMIT, _FIRST_COMPILE_LIMIT = 5.0, 60.0
+_USEFUL_YARDSTICK = 5  # times the best; a slower one would take up most of a trial
 _NEIGHBOURS = 3
 _FINALISTS = 5
 _STAGE_GAIN = 0.97  # a stage that was timed alone leaves its starting point only for a gain that is more than noise
@@ -71,6 +76,17 @@ class Unit:
     @property
     def best(self) -> float:
         return min((outcome.seconds for _, outcome in self.trials), default=math.inf)
+
+    def job(self, directives: StageDirectives) -> Job:
+        """The trial of a candidate."""
+        compiles = [outcome.compile_seconds for _, outcome in self.trials if outcome.compile_seconds]
+        limit = (
+            max(_SLOW_COMPILE * statistics.median(compiles), _LEAST_COMPILE_LIMIT) if compiles else _FIRST_COMPILE_LIMIT
+        )
+        known = next((each.seconds for pick, each in self.trials if pick == self.search.default), math.inf)
+        default = self.search.directives(self.search.default) if known < _USEFUL_YARDSTICK * self.best else None
+        yardstick = Yardstick(default, known) if default else None
+        return Job(self.stage, (directives,), TRIAL_SECONDS, self.best, limit, yardstick)
 
     def record(self, pick: Pick, outcome: Outcome) -> None:
         self.trials.append((pick, outcome))
@@ -160,7 +176,7 @@ class Task:
         """Trials with the same key can be compared with each other."""
         sizes = sorted(self.problem.sizes.items())
         parts = self.match.structure, self.match.precision, unit.stage, sizes, self.target.name, hardware
-        return hashlib.sha256(repr((*parts, _compiler_digest())).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((*parts, compiler_digest())).encode()).hexdigest()[:32]
 
     def merged(self, picks: Mapping[str, Pick]) -> StageDirectives:
         """The directives of the whole op, from one pick for each unit."""

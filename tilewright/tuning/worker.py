@@ -30,10 +30,11 @@ from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning import roofline
 from tilewright.tuning.exam import Exam
 from tilewright.tuning.isolate import isolate
-from tilewright.tuning.measure import in_turns
+from tilewright.tuning.measure import Stopwatch, in_turns
 from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, unpack_problem
 
-_HOPELESS = 1.5  # times the best so far
+_GLANCE_SECONDS = 0.004
+_HOPELESS = 2.0  # times the best so far
 _CONTENDER = 1.2
 
 
@@ -46,19 +47,24 @@ class Worker:
         self._set_up = functools.lru_cache(maxsize=4)(self._program_and_exam)
         self._kernels: dict[int, Kernel] = {}
 
-    def _program_and_exam(self, key: str, stage: str | None) -> tuple[Program, Exam]:
+    def _program_and_exam(self, key: str, stage: str | None) -> tuple[Program, Exam, list[Stopwatch]]:
+        """The list is for the yardstick, once there is one."""
         problem = self._problems[key]
         program = isolate(problem, stage) if stage else problem.program
         folder = self._folder and self._folder / f"{key}-{problem.roots.index(stage) if stage else 'all'}"
-        return program, Exam(program, problem, folder)
+        return program, Exam(program, problem, folder), []
 
     def start(self, parcel: Parcel, job: Job) -> None:
         if parcel.content:
             self._problems[parcel.key] = unpack_problem(parcel.content)
-        self._program, self._exam = self._set_up(parcel.key, job.stage)
+        self._program, self._exam, self._yardstick = self._set_up(parcel.key, job.stage)
         self._precision = self._problems[parcel.key].precision
         self._job, self._kernels = job, {}
         self._outcomes = [Outcome("ok")] * len(job.entrants)
+        if job.yardstick and not self._yardstick:
+            kernel = compile_program(self._program, self._target, job.yardstick.directives, "tuner", self._precision)
+            self._yardstick.append(self._exam.stopwatch(kernel))
+            self._yardstick[0].sample()
 
     @contextlib.contextmanager
     def _attempt(self, position: int) -> Iterator[None]:
@@ -73,14 +79,17 @@ class Worker:
         self._outcomes[position] = outcome
         self._kernels.pop(position, None)
 
-    def _build(self, directives: StageDirectives) -> Kernel:
-        return compile_program(self._program, self._target, directives, "tuner", self._precision, cache=False)
+    def _build(self, directives: StageDirectives, cache: bool) -> Kernel:
+        return compile_program(self._program, self._target, directives, "tuner", self._precision, cache)
 
     def compile(self) -> None:
+        cache = self._job.compile_limit is None  # not candidates, which would push the user's kernels out
         for position, entrant in enumerate(self._job.entrants):
             start = time.perf_counter()
             with self._attempt(position):
-                self._kernels[position] = from_bytes(entrant) if isinstance(entrant, bytes) else self._build(entrant)
+                self._kernels[position] = (
+                    from_bytes(entrant) if isinstance(entrant, bytes) else self._build(entrant, cache)
+                )
                 prepare(self._kernels[position])
                 self._outcomes[position] = Outcome("ok", compile_seconds=time.perf_counter() - start)
 
@@ -91,9 +100,16 @@ class Worker:
                     self._fail(position, Outcome("wrong", message=mistake))
 
     def time(self) -> None:
-        watches = [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
-        hopeless = _HOPELESS * (self._job.to_beat or float("inf"))
-        times = in_turns(watches, self._job.seconds, hopeless) if watches else []
+        job, watches = self._job, [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
+        if len(watches) != 1:
+            times = in_turns(watches, job.seconds) if watches else []
+        elif (glance := min(watches[0].samples(_GLANCE_SECONDS))) > _HOPELESS * job.to_beat:
+            times = [glance]
+        elif job.yardstick and self._yardstick:
+            own, beside = in_turns([*watches, self._yardstick[0]], job.seconds)
+            times = [own / beside * job.yardstick.seconds]
+        else:
+            times = in_turns(watches, job.seconds)
         for position, seconds in zip(self._kernels, times, strict=True):
             self._outcomes[position] = replace(self._outcomes[position], seconds=seconds)
         if len(watches) > 1:  # a race may show only now, with every core free
@@ -102,7 +118,7 @@ class Worker:
     def finish(self) -> list[Outcome]:
         for position, kernel in self._kernels.items():
             outcome, entrant = self._outcomes[position], self._job.entrants[position]
-            if self._job.stage is None and outcome.seconds < _CONTENDER * (self._job.to_beat or float("inf")):
+            if self._job.stage is None and outcome.seconds < _CONTENDER * self._job.to_beat:
                 content = entrant if isinstance(entrant, bytes) else pack([Variant(artifact_of(kernel), None)])
                 self._outcomes[position] = replace(outcome, kernel=content)
         return self._outcomes
