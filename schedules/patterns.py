@@ -32,7 +32,7 @@ class Dim:
     def names(self) -> list[str]:
         return [axis.var.name for axis in self.axes]
 
-    @property
+    @cached_property
     def fixed(self) -> bool:
         return all(not axis.extent.terms for axis in self.axes)
 
@@ -62,26 +62,31 @@ class Pattern:
     def reducing(self) -> list[Dim]:
         return self._dims(self.stage.reduce_axes)
 
-    def merged(self, dims: Sequence[Dim], ignoring: Sequence[Read] = ()) -> list[Dim]:
-        """`dims`, with neighbours joined wherever every access steps through both as through one."""
+    def merged(self, dims: Sequence[Dim], packing: bool = False) -> list[Dim]:
+        """`dims`, with neighbours joined wherever every access steps through both as through one.
+
+        With `packing`, dims that only constants move with are joined regardless: those can be laid out to suit.
+        """
         result: list[Dim] = []
         for dim in dims:
-            if result and self._continues(result[-1], dim, ignoring):
+            if result and self._continues(result[-1], dim, packing):
                 result[-1] = Dim(result[-1].axes + dim.axes, result[-1].size * dim.size)
             else:
                 result.append(dim)
         return result
 
-    def _continues(self, outer: Dim, inner: Dim, ignoring: Sequence[Read]) -> bool:
+    def _continues(self, outer: Dim, inner: Dim, packing: bool) -> bool:
         both = {outer.var, inner.var}
         if not self.graph.dense or both & self.tested or both & self.counted:
             return False
         length = product(axis.extent for axis in inner.axes)
-        for access in [self.store, *self.stage.reads]:
-            if access not in ignoring and both & access.variables:
-                steps = [_step(access, var) for var in (outer.var, inner.var)]
-                if steps[0] is None or steps[1] is None or steps[0] is not steps[1] * length:
-                    return False
+        moving = [read for read in self.stage.reads if both & read.variables]
+        if packing and outer.fixed and inner.fixed and all(is_constant(read) for read in moving):
+            moving = []
+        for access in [self.store, *moving]:
+            steps = [_step(access, var) for var in (outer.var, inner.var)]
+            if steps[0] is None or steps[1] is None or steps[0] is not steps[1] * length:
+                return False
         return True
 
     def stride(self, access: Read, dim: Dim) -> int | None:
@@ -140,11 +145,20 @@ class Pattern:
         ]
         return any(abs(k) <= 8 for index in indices for atom, k in index.terms if atom is not dim.var)
 
+    def overlaps(self, dim: Dim) -> bool:
+        """Whether neighbours along `dim` read some of the same elements."""
+        indices = [index for read in self.stage.reads for index in read.static or () if dim.var in index.variables]
+        slides = [(tap, index) for index in indices for tap in self.taps if tap.var in index.variables]
+        return any(tap.size > abs(index.coefficient(dim.var)) for tap, index in slides)
+
+    @cached_property
+    def _term_tests(self) -> list[Cond]:
+        where = self.stage.reduction.where if self.stage.reduction else ZERO
+        return [part for node in walk(where) if isinstance(node, Cond) for part in comparisons(node)]
+
     def guards_together(self, *dims: Dim) -> bool:
         """Whether one condition of the reduction involves all of `dims`."""
-        where = self.stage.reduction.where if self.stage.reduction else ZERO
-        conds = [part for node in walk(where) if isinstance(node, Cond) for part in comparisons(node)]
-        return any(all(dim.var in cond.variables for dim in dims) for cond in conds)
+        return any(all(dim.var in cond.variables for dim in dims) for cond in self._term_tests)
 
     @cached_property
     def factors(self) -> tuple[Expr, Expr] | None:
@@ -170,6 +184,10 @@ class Pattern:
 
     def elements(self, array: Array) -> int:
         return math.prod(estimate(extent, self.graph.typical) for extent in array.shape)
+
+
+def is_constant(read: Read) -> bool:
+    return isinstance(read.array, Constant) and read.static is not None
 
 
 def main_read(operand: Expr) -> Read | None:

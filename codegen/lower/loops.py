@@ -173,7 +173,12 @@ class Loops:
         return kind in ("last", "argmax", "argmin")
 
     def _check_order(self, reducing: list[Loop], fused: list[Loop] | None = None) -> None:
-        ranks = [part.rank for loop in reducing for part in (fused if fused and loop is fused[0] else [loop]) if part.extent.constant != 1]
+        ranks = [
+            part.rank
+            for loop in reducing
+            for part in (fused if fused and loop is fused[0] else [loop])
+            if part.extent.constant != 1
+        ]
         if self.ordered and ranks != sorted(ranks):
             raise ScheduleError("the order of this reduction decides which term wins, so its loops must keep it")
 

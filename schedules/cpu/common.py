@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.dsl.dtypes import is_float
-from tilewright.dsl.expr import Read
 from tilewright.dsl.work import widest_itemsize
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.directives import Accumulate
@@ -45,8 +44,13 @@ def load_cycles(stride: int | None, lanes: int) -> float:
 
 def memory_cycles(pattern: Pattern) -> float:
     """To move each tensor once."""
-    arrays = {access.array for access in [pattern.store, *pattern.stage.reads] if isinstance(access, Read)}
+    arrays = {access.array for access in [pattern.store, *pattern.stage.reads]}
     return sum(pattern.elements(array) * array.dtype.itemsize for array in arrays) / BYTES_PER_CYCLE
+
+
+def single_terms(pattern: Pattern) -> list[str]:
+    """Reduction axes of extent 1, which no dim stands for; they must still lie inside the output's loops."""
+    return [axis.var.name for axis in pattern.stage.reduce_axes if axis.extent.constant == 1]
 
 
 def sum_in_blocks(recipe: Recipe, pattern: Pattern, loops: Sequence[tuple[str, Dim]], long: int) -> list[str]:

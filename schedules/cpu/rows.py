@@ -13,6 +13,7 @@ from tilewright.schedules.cpu.common import (
     lane_count,
     load_cycles,
     memory_cycles,
+    single_terms,
     sum_in_blocks,
     task_loops,
 )
@@ -35,7 +36,7 @@ def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
     others = [dim for dim in dims if dim is not row]
     vector_count = -(-row.size // lanes)
     each = size_of(others) * vector_count * (loads[row] + operations(stage.reduction) / 3) + _FOLD_CYCLES
-    cost = max(size_of(pattern.spatial) * (each + operations(stage.body)), memory_cycles(pattern))
+    cost = size_of(pattern.spatial) * (each + operations(stage.body) / 3) + (memory_cycles(pattern) if threads else 0)
 
     def directives(choices: Choices) -> StageDirectives:
         recipe = Recipe(stage)
@@ -50,7 +51,14 @@ def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
             steps, vector = recipe.split(vector, width, "peel", "step", "lane")
             rolled.append((steps, replace(row, size=-(-row.size // width))))
         outer = [(dim.var.name, dim.size) for dim in pattern.spatial]
-        recipe.reorder([*[name for name, _ in outer], *sum_in_blocks(recipe, pattern, rolled, 1024), vector])
+        recipe.reorder(
+            [
+                *[name for name, _ in outer],
+                *single_terms(pattern),
+                *sum_in_blocks(recipe, pattern, rolled, 1024),
+                vector,
+            ]
+        )
         recipe.vectorize([vector])
         if threads and is_worth_threads(pattern, cost):
             recipe.parallel(task_loops(outer))

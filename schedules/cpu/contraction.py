@@ -1,0 +1,177 @@
+"""A sum of products as a register tile sees it, and what each shape of tile would cost in cycles.
+
+One operand is streamed (an image, say) and the other packed (its weights). "Pixels" are the dims that only the first
+moves with, "channels" those that only the second does.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+from tilewright.dsl.expr import Read, can_fail
+from tilewright.dsl.limits import MAX_VECTOR_LANES
+from tilewright.dsl.work import operations
+from tilewright.runtime.targets import CpuTarget
+from tilewright.schedules.cpu.common import lane_count, load_cycles
+from tilewright.schedules.patterns import Dim, Pattern, is_constant, main_read, size_of
+
+LARGEST_BODY = 340  # multiply-adds in the unrolled body: it should fit the cache of decoded instructions
+_LATENCY = 4  # cycles before an accumulator can take its next term
+_ISSUED = 3.3  # instructions in a cycle
+_L2_BYTES_PER_CYCLE = 100  # what a panel outside L1 adds to a step, as measured; most of its cost is hidden
+
+
+class Shape(NamedTuple):
+    vectors: int
+    rows: int  # of the dim that the vectors are reused across
+    columns: int  # of one more pixel dim
+    phases: int  # how many of the innermost phase dims are in the tile
+    taps: int  # how many of the innermost window dims are unrolled
+
+
+def contractions(pattern: Pattern, target: CpuTarget) -> list[Contraction]:
+    """One for each dim that lanes could run along."""
+    operands = [read for read in map(main_read, pattern.factors or ()) if read]
+    if not operands or not pattern.reducing or can_fail(pattern.stage.body) or operands[0].array is operands[1].array:
+        return []
+
+    def suits_packing(read: Read) -> tuple[bool, int, bool]:
+        """Being constant; else moving with fewer dims; else lying along the output's rows."""
+        moving = [dim for dim in pattern.spatial if dim.var in read.variables and dim not in pattern.phases]
+        return is_constant(read), -len(moving), any(dim in moving for dim in pattern.spatial[-1:])
+
+    streamed, packed = sorted(operands, key=suits_packing)
+    dims = pattern.merged(pattern.spatial, packing=True)
+    strides = {dim: pattern.stride(streamed, dim) for dim in dims}
+    every = [
+        Contraction(pattern, target, streamed, packed, dims, dim) for dim, s in strides.items() if s in range(-4, 5)
+    ]
+    return [each for each in every if each.vector not in each.phases and each.pixels + each.channels]
+
+
+class Contraction:
+    def __init__(
+        self, pattern: Pattern, target: CpuTarget, streamed: Read, packed: Read, dims: list[Dim], vector: Dim
+    ) -> None:
+        self.pattern, self.target, self.streamed, self.packed = pattern, target, streamed, packed
+        self.dims, self.vector, self.lanes = dims, vector, lane_count(pattern, target)
+        self.phases = [dim for dim in dims if dim in pattern.phases and self._is_phase_of_pixels(dim)]
+        plain = [dim for dim in dims if dim not in self.phases]
+        self.pixels = [dim for dim in plain if dim.var not in packed.variables]
+        self.channels = [dim for dim in plain if dim.var not in streamed.variables and dim not in self.pixels]
+        self.shared = [dim for dim in plain if dim not in self.pixels + self.channels]
+        self.along_pixels = vector in self.pixels
+        across = self.channels if self.along_pixels else self.pixels
+        self.row = across[-1] if across else None
+        further = [dim for dim in self.pixels if dim not in (vector, self.row)]
+        self.column = further[-1] if further else None
+        self.taps = pattern.taps
+        self.deep = [dim for dim in pattern.reducing if dim not in self.taps]
+        self._load_stride = pattern.stride(streamed, vector)
+        self._store_stride = pattern.stride(pattern.store, vector)
+        self._epilogue = operations(pattern.stage.body) - operations(*pattern.factors or ())
+        self._guarded = [(p, t) for p in self.phases for t in self.taps if pattern.guards_together(p, t)]
+        self._skips = [dim for dim in self.pixels if pattern.guards_together(dim)]
+
+    def _is_phase_of_pixels(self, dim: Dim) -> bool:
+        """Rather than the channels within a group."""
+        position = next(at for at in self.pattern.stage.at if dim.var in at.variables)
+        majors = position.variables - {phase.var for phase in self.pattern.phases}
+        return majors.isdisjoint(self.packed.variables)
+
+    def shapes(self) -> dict[str, tuple[int | str, ...]]:
+        def counts(dim: Dim | None, most: int, lanes: int = 1) -> tuple[int, ...]:
+            return tuple(range(1, (min(-(-dim.size // lanes), most) if dim.fixed else most) + 1)) if dim else (1,)
+
+        return {
+            "vectors": counts(self.vector, min(8, MAX_VECTOR_LANES // self.lanes), self.lanes),
+            "rows": counts(self.row, self.target.vector_registers - 4),
+            "columns": counts(self.column, 4),
+            "phases": tuple(range(len(self.phases) + 1)),
+            "taps": tuple(range(len(self.taps) + 1)),
+        }
+
+    def unrolled(self, shape: Shape) -> tuple[list[Dim], list[Dim]]:
+        return self.phases[len(self.phases) - shape.phases :], self.taps[len(self.taps) - shape.taps :]
+
+    def factors(self, shape: Shape) -> dict[Dim, int]:
+        pairs = (self.column, shape.columns), (self.row, shape.rows), (self.vector, shape.vectors * self.lanes)
+        return {dim: factor for dim, factor in pairs if dim and factor > 1}
+
+    def body(self, shape: Shape) -> int:
+        return math.prod(shape[:3]) * size_of([dim for dims in self.unrolled(shape) for dim in dims])
+
+    def panel_bytes(self, shape: Shape) -> int:
+        width = shape.rows if self.along_pixels else shape.vectors * self.lanes
+        return size_of(self.pattern.reducing + self.unrolled(shape)[0]) * width * self.packed.dtype.itemsize
+
+    def fits(self, shape: Shape) -> bool:
+        """Live at once: the accumulators, the vectors that they share, and one broadcast."""
+        phases, taps = self.unrolled(shape)
+        shared = shape.columns * (1 + bool(phases and taps)) if self.along_pixels else size_of(phases)
+        live = math.prod(shape[:3]) * size_of(phases) + shape.vectors * shared + (1 if self.target.has_fma else 2)
+        branches = any(phase in phases and tap not in taps for phase, tap in self._guarded)
+        return live <= self.target.vector_registers and self.body(shape) <= LARGEST_BODY and not branches
+
+    def best_shape(self) -> tuple[float, Shape] | None:
+        vectors, rows, *others = self.shapes().values()
+        blocks = [(v, r) for v in map(int, vectors) for r in map(int, rows) if v * r < self.target.vector_registers]
+        shapes = (Shape(*block, *map(int, rest)) for block in blocks for rest in itertools.product(*others))
+        return min(((self._cycles(shape), shape) for shape in shapes if self.fits(shape)), default=None)
+
+    def _cycles(self, shape: Shape) -> float:
+        phases, taps = self.unrolled(shape)
+        terms, unrolled = size_of(self.pattern.reducing), size_of(taps)
+        restarts = terms / (self.deep[-1].size if self.deep else 1) / unrolled
+        cuts = (
+            _cut(self.vector, shape.vectors, self.lanes),
+            _cut(self.row, shape.rows),
+            _cut(self.column, shape.columns),
+        )
+        total = 0.0
+        for (vectors, a), (rows, b), (columns, c) in itertools.product(*cuts):
+            part = shape._replace(vectors=vectors, rows=rows, columns=columns)
+            finish = vectors * rows * columns * size_of(phases) * (self._store_cycles(phases) + self._epilogue / 3)
+            total += a * b * c * (terms * self._step_cycles(part, phases, taps) + 6 * restarts + finish + 20)
+        versions = math.prod(map(len, cuts)) * self.body(shape)  # among equals, the least code
+        if self._skips:  # terms that are left out one by one make unrolled code large and branchy
+            total *= 1 + 0.1 * (shape.columns - 1) + 0.1 * shape.taps
+        others = [dim for dim in self.dims if dim not in (self.vector, self.row, self.column, *phases)]
+        return total * size_of(others) * (1 + versions / 8000)
+
+    def _step_cycles(self, shape: Shape, phases: list[Dim], taps: list[Dim]) -> float:
+        """What limits one term of the tile: multipliers, loads, issue or latency."""
+        vectors, rows, columns = shape[:3]
+        accumulators = vectors * rows * columns * size_of(phases)
+        shifts = min(size_of([dim for dim in phases if dim.var in self.streamed.variables]), 2)
+        if self.along_pixels:
+            streamed = vectors * columns * (min(shifts, 1 + 1 / taps[-1].size) if taps else shifts)
+            straddles = 2 if self.taps and self.target.vector_bytes == 64 else 1  # two cache lines
+            packed = rows * size_of(phases)
+            loads = streamed * max(2 * load_cycles(self._load_stride, self.lanes), straddles) + packed
+            panel = packed * self.packed.dtype.itemsize
+        else:
+            packed = vectors * size_of(phases)
+            loads = rows * columns * shifts * (vectors if self._load_stride else 1) + packed
+            panel = packed * self.target.vector_bytes
+        cycles = max(accumulators / 2, loads / 2, (accumulators + loads + 3 / size_of(taps)) / _ISSUED, _LATENCY)
+        cycles += 0.08 * loads + (panel / _L2_BYTES_PER_CYCLE if self.panel_bytes(shape) > self.target.l1_bytes else 0)
+        # Unrolled taps keep the inputs that neighbouring rows share in registers, which the tile needs.
+        return cycles * 1.2 if taps and not self.along_pixels and size_of(self.deep) > 4 else cycles
+
+    def _store_cycles(self, phases: list[Dim]) -> float:
+        if self._store_stride == 1 or phases and self._store_stride == phases[-1].size:
+            return 1.0 * (self._store_stride or 1)
+        return 1.5 * self.lanes
+
+
+def _cut(dim: Dim | None, factor: int, lanes: int = 1) -> list[tuple[int, float]]:
+    """The sizes of the tiles along `dim`, in vectors of `lanes`, and how many there are of each."""
+    if dim is None:
+        return [(1, 1)]
+    count = -(-dim.size // lanes)
+    if not dim.fixed:  # whole tiles are computed, and real sizes are often small multiples of four
+        return [(factor, -(-count // factor) * (1 + (factor * lanes - 1) / 96) * (1 if 4 % factor == 0 else 1.05))]
+    return [(factor, count // factor), *[(count % factor, 1)] * bool(count % factor)]
