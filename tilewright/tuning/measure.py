@@ -19,7 +19,8 @@ from tilewright.runtime.memory import HostArray, empty_aligned
 
 # Whole numbers may be indices. They are drawn below each of these limits in turn, until the op accepts them.
 INTEGER_LIMITS = (None, 4, 1)
-_LONG_CALL = 0.05
+_ENOUGH_SECONDS = 0.02  # of samples, after which one more is no longer cheap
+TURN_SECONDS = 0.003
 _SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are called several times between two readings of the clock
 
 
@@ -90,10 +91,9 @@ class Stopwatch:
         return elapsed / batch
 
     def samples(self, seconds: float) -> list[float]:
-        """As many as fit into `seconds`, and at least one."""
-        end, first = time.perf_counter() + seconds, self.sample()
-        found = [first if first > _LONG_CALL else self.sample()]  # else it only woke the threads and filled the caches
-        while time.perf_counter() < end:
+        """As many as fit into `seconds`. Always several: the first finds the threads asleep, and any may be held up."""
+        end, found = time.perf_counter() + seconds, [self.sample(), self.sample()]
+        while time.perf_counter() < end or len(found) < 6 and len(found) * min(found) < _ENOUGH_SECONDS:
             found.append(self.sample())
         return found
 
@@ -102,8 +102,8 @@ def in_turns(watches: Sequence[Stopwatch], seconds: float) -> list[float]:
     """The time of each, taken alternately so that a slow spell of the machine hits all of them."""
     rounds: list[list[float]] = []
     end, order = time.perf_counter() + seconds, list(range(len(watches)))
-    while len(rounds) < 2 or time.perf_counter() < end:
-        times = {position: min(watches[position].samples(0.003)) for position in order}
+    while len(rounds) < 3 or time.perf_counter() < end:
+        times = {position: min(watches[position].samples(TURN_SECONDS)) for position in order}
         rounds.append([times[position] for position in range(len(watches))])
         order.reverse()
     # Within a round the machine is much the same for all, so each is judged by its ratio to that round's mean.

@@ -88,7 +88,7 @@ class Session:
         uncompiled = sum(each.outcome.kernel is None for each in task.finalists)
         # Stages that were tuned apart are compiled together for the play-off, which leaves that kernel in the cache.
         compiles = uncompiled + compiles_after if task.finalists else 1
-        runs = 12 * sum(each.outcome.seconds for each in [*task.incumbents, *task.finalists])
+        runs = 14 * sum(each.outcome.seconds for each in [*task.incumbents, *task.finalists])
         return max(self._play_off_seconds, runs) + 0.15 + task.compile_seconds * compiles
 
     def _resume(self) -> None:

@@ -30,11 +30,10 @@ from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning import roofline
 from tilewright.tuning.exam import Exam
 from tilewright.tuning.isolate import isolate
-from tilewright.tuning.measure import Stopwatch, in_turns
+from tilewright.tuning.measure import TURN_SECONDS, Stopwatch, in_turns
 from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, unpack_problem
 
-_GLANCE_SECONDS = 0.004
-_HOPELESS = 2.0  # times the best so far
+_HOPELESS = 1.5  # times the best so far
 _CONTENDER = 1.2
 
 
@@ -99,17 +98,20 @@ class Worker:
                 if mistake := self._exam.mistake(kernel):
                     self._fail(position, Outcome("wrong", message=mistake))
 
+    def _score(self, candidate: Stopwatch) -> float:
+        """A glance is enough for a candidate that is far behind."""
+        job = self._job
+        watches = [candidate, *self._yardstick] if job.yardstick else [candidate]
+
+        def scaled(times: list[float]) -> float:
+            return times[0] / times[1] * job.yardstick.seconds if job.yardstick else times[0]
+
+        glance = scaled([min(watch.samples(TURN_SECONDS)) for watch in watches])
+        return glance if glance > _HOPELESS * job.to_beat else scaled(in_turns(watches, job.seconds))
+
     def time(self) -> None:
-        job, watches = self._job, [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
-        if len(watches) != 1:
-            times = in_turns(watches, job.seconds) if watches else []
-        elif (glance := min(watches[0].samples(_GLANCE_SECONDS))) > _HOPELESS * job.to_beat:
-            times = [glance]
-        elif job.yardstick and self._yardstick:
-            own, beside = in_turns([*watches, self._yardstick[0]], job.seconds)
-            times = [own / beside * job.yardstick.seconds]
-        else:
-            times = in_turns(watches, job.seconds)
+        watches = [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
+        times = in_turns(watches, self._job.seconds) if len(watches) > 1 else map(self._score, watches)
         for position, seconds in zip(self._kernels, times, strict=True):
             self._outcomes[position] = replace(self._outcomes[position], seconds=seconds)
         if len(watches) > 1:  # a race may show only now, with every core free
