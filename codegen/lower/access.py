@@ -6,7 +6,7 @@ A load is masked by its own bounds wherever those cannot be proved, so memory sa
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.codegen import ir
 from tilewright.codegen.lower.indices import (
@@ -21,11 +21,11 @@ from tilewright.codegen.lower.indices import (
     spread,
 )
 from tilewright.codegen.lower.storage import Storage
-from tilewright.dsl.conditions import FALSE, TRUE, all_of, comparisons, conjuncts, inside, within
+from tilewright.dsl.conditions import FALSE, TRUE, all_of, comparisons, conjuncts, inside, non_negative, within
 from tilewright.dsl.dtypes import BOOL, INT32, INT64
 from tilewright.dsl.expr import cast, const
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import ZERO, Cond, Index
+from tilewright.dsl.index import ZERO, Cond, Index, Max, Min, as_index, substitute_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
 from tilewright.runtime.targets import CACHE_LINE, CpuTarget, Target
@@ -107,7 +107,11 @@ class Accesses:
         if mask is FALSE:
             return const(0, storage.buffer.dtype)
         if table is None:
-            return self._load(ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), lanes.count, mask)
+            return (
+                self._load_clamped(storage, at, facts, lanes)
+                or self._load_by_rows(storage, at, offset, facts, lanes)
+                or self._load(ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), lanes.count, mask)
+            )
         if len(set(table)) == 1 and mask.lanes == 1:
             return self._load(self.address(storage, base, table[0], facts), 1, mask)
         if any(spread(part.index, lanes).table is None for part in comparisons(bounds)) and storage.dense:
@@ -118,6 +122,37 @@ class Accesses:
         return self._load_windows(storage, base, table, bounds, facts, lanes) or self._load(
             ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), lanes.count, mask
         )
+
+    def _load_clamped(self, storage: Storage, at: Sequence[Index], facts: Facts, lanes: Lanes) -> Expr | None:
+        """x[min(i, n)] is x[i] in some lanes and x[n] in the others, and neither needs a gather."""
+        for dim, index in enumerate(at):
+            for atom, k in index.terms:
+                varying = [part for part in atom.parts if not part.variables.isdisjoint(lanes.tables)]
+                if isinstance(atom, Min | Max) and len(varying) == 1:
+                    checked = replace(storage, covers_loops=False)
+                    sides = [[*at[:dim], index + (part - atom.index) * k, *at[dim + 1 :]] for part in atom.parts]
+                    takes_left = non_negative((atom.right - atom.left) * (1 if isinstance(atom, Min) else -1))
+                    test = self.speller.condition(simplify_cond(takes_left, facts), facts, lanes)
+                    return choose(test, *[self.load(checked, side, facts, lanes) for side in sides])
+        return None
+
+    def _load_by_rows(
+        self, storage: Storage, at: Sequence[Index], offset: Index, facts: Facts, lanes: Lanes
+    ) -> Expr | None:
+        """Lanes that lie in a few rows, whose distance is known only at run time, are loaded row by row."""
+        mixed = [atom for atom, _ in offset.terms if not atom.variables <= lanes.tables.keys()]
+        deciding = [var for var in lanes.tables if any(var in atom.variables for atom in mixed)]
+        rows: dict[tuple[int, ...], list[int]] = {}
+        for lane in range(lanes.count):
+            rows.setdefault(tuple(lanes.tables[var][lane] for var in deciding), []).append(lane)
+        if len(rows) > max(lanes.count // 3, 1):
+            return None
+        found: dict[int, _Lane] = {}
+        for row, members in rows.items():
+            fixed = dict(zip(deciding, map(as_index, row), strict=True))
+            value = self.load(storage, [substitute_index(index, fixed) for index in at], facts, lanes.pick(members))
+            found |= {lane: _lane(value, position) for position, lane in enumerate(members)}
+        return pick([found[lane] for lane in range(lanes.count)])
 
     def _load_windows(
         self, storage: Storage, base: Index, table: tuple[int, ...], bounds: Cond, facts: Facts, lanes: Lanes
@@ -207,10 +242,16 @@ class Accesses:
         if table is None:
             self.store_scattered(ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), value, mask)
             return
-        waiting = self._waiting
-        joins = waiting is not None and waiting.storage is storage and waiting.base is base - base.offset
         known = ir.constant_lanes(mask) if isinstance(mask, ir.Vector) else None
         placed = {base.offset + table[lane]: lane for lane in range(lanes.count) if known is None or known[lane]}
+        # Lanes meet where tails overlap or overshoot. Which of them count is known only at run time: store them all.
+        if known is None and mask.lanes > 1 and len(placed) < lanes.count:
+            for part in (sorted(set(range(lanes.count)) - set(placed.values())), list(placed.values())):
+                some = [pick([_lane(whole, lane) for lane in part]) for whole in (value, mask)]
+                self.store(storage, at, some[0], some[1], facts, lanes.pick(part))
+            return
+        waiting = self._waiting
+        joins = waiting is not None and waiting.storage is storage and waiting.base is base - base.offset
         if not joins or waiting is None or not waiting.elements.keys().isdisjoint(placed):
             self.flush()
             if _is_dense(table):

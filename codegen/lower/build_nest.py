@@ -47,6 +47,7 @@ class _Builder:
         self.plan, self.stage, self.target = plan, plan.stage, target
         self.stored = stored | {each.stage.array: each for each in plan.attached}
         self.itemsize = widest_itemsize(self.stage.body)
+        self.lanes = [loop for loop in plan.loops.order if loop.kind == "vector"]  # around the statement being built
 
     def build(self) -> Nest:
         stage, order, guards = self.stage, self.plan.loops.order, self.plan.loops.guards
@@ -180,8 +181,7 @@ class _Builder:
         return self._evaluate([where], lambda known: _guarded(known, counted))
 
     def _reduce_as_written(self, reduction: Reduce) -> tuple[Nest, Expr]:
-        lanes = [loop for loop in self.plan.loops.order if loop.kind == "vector" and loop.var in reduction.variables]
-        start, totals = self._accumulators(reduction, lanes, reduction.init)
+        start, totals = self._accumulators(reduction, self.lanes, reduction.init)
         body = self._step(reduction, totals, reduction.where)
         for var, extent in reversed(reduction.axes):
             body = (Repeat(var, extent, "serial", body, ZERO, extent),)
@@ -196,6 +196,7 @@ class _Builder:
         counted = skipped + [guard for guard in guards if guard.of_terms]
 
         def store(total: Expr) -> Nest:
+            self.lanes = [loop for loop in self.lanes if not loop.reduces]
             return self._assign(stage.array, stage.at, swap(stage.body, {reduction: total}))
 
         tile = [loop for loop in loops if not loop.reduces]

@@ -245,6 +245,9 @@ class Loops:
         """Lanes are always innermost and work-groups outermost, wherever their loops were written."""
         place = {"group": 0, "item": 1, "vector": 3}
         self.order.sort(key=lambda loop: place.get(loop.kind, 2))
+        last = max((position for position, loop in enumerate(self.order) if loop.kind == "parallel"), default=0)
+        # A reduction loop that does not repeat can stand anywhere, so it makes way for the threads.
+        self.order[: last + 1] = sorted(self.order[: last + 1], key=lambda x: x.reduces and x.extent.constant in (0, 1))
         parallel = [position for position, loop in enumerate(self.order) if loop.kind == "parallel"]
         if parallel and parallel[-1] - parallel[0] >= len(parallel):
             raise ScheduleError("parallel loops share one set of tasks, so they must be adjacent: reorder them")

@@ -229,9 +229,6 @@ class Vectoriser:
             mask = TRUE
         if node.combine and node.combine != "last":
             value = _update(node.combine, self.code.load(storage, place.static, facts, lanes), value)
-        if table and len(set(table)) == 1 and lanes.count > 1:  # an accumulator that all lanes share
-            assert value.lanes == 1 or storage.covers_loops
-            value, lanes, mask = pick([(value, 0)]), lanes.pick([0]), TRUE if storage.covers_loops else mask
         self.code.store(storage, place.static, value, mask, facts, lanes)
 
     def value(self, root: Expr, context: Context) -> Expr:

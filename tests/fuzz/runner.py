@@ -16,12 +16,13 @@ from tests.fuzz.case import Invalid, check, draw_op, draw_schedule
 from tests.fuzz.shrink import shrink
 from tilewright.schedules.directives import DIRECTIVES, Split
 
-PATIENCE = 120  # seconds for one program
+PATIENCE = 30  # seconds of processor time for one program
 
 
 def serve(pipe):
     while True:
         function, arguments = pipe.recv()
+        signal.setitimer(signal.ITIMER_PROF, PATIENCE)  # which ends the process
         try:
             pipe.send(("passed", function(*arguments)))
         except Invalid as error:
@@ -45,16 +46,11 @@ class Worker:
             self.process.start()
             theirs.close()
         self.pipe.send((function, arguments))
-        try:
-            if self.pipe.poll(PATIENCE):
-                return self.pipe.recv()
-            outcome = "no answer"
-        except (EOFError, ConnectionError):
-            outcome = "crash"
-        self.process.kill()
+        with contextlib.suppress(EOFError, ConnectionError):
+            return self.pipe.recv()
         self.process.join()
         status, self.process = self.process.exitcode, None
-        return outcome, f"exit status {status}"
+        return "no answer" if status == -signal.SIGPROF else "crash", f"exit status {status}"
 
 
 def directive_names(directives):

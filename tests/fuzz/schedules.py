@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from tilewright.codegen.normalise.layouts import dimension_names
 from tilewright.compiler import graph_of, tunable
 from tilewright.dsl.stages import disjoint_axes
 from tilewright.dsl.tensors import Compute, Scatter, topological
@@ -36,6 +37,9 @@ def sketch_schedule(random, program, target):
 def directive_schedule(random, program, target):
     stages = [array for array in topological(program.outputs) if isinstance(array, Compute | Scatter)]
     kept = {array.name: () for array in stages if random.randrange(4)}
+    for array in stages:
+        if array.name in kept and array not in program.outputs and array.shape and not random.randrange(8):
+            kept[array.name] = (d.Innermost(random.choice(dimension_names(array))),)
     graph = graph_of(program, kept)
     chosen, places = {}, {}
     for stage in reversed(graph.stages):
@@ -50,8 +54,9 @@ def directive_schedule(random, program, target):
             if style not in (1, 4):
                 shaper.shape()
                 places[stage.name] = [f"{stage.name}.{name}" for name in shaper.places()] + hosts * bool(placed)
-            chosen[stage.name] = (*shaper.directives, *placed) or (d.Inline(False),) * (style == 1)
-    return chosen
+            listed = (*shaper.directives, *placed, *kept.get(stage.name, ()))
+            chosen[stage.name] = listed or (d.Inline(False),) * (style == 1)
+    return kept | chosen
 
 
 class Shaper:
@@ -162,7 +167,9 @@ class Shaper:
         self.directives.append(d.Pack(tensor, at, self.layout(at)))
 
     def prefetch(self, tensor):
-        self.directives.append(d.Prefetch(tensor, self.random.choice(self.places()), self.random.choice([1, 2, 64])))
+        ahead, at = sorted(self.random.choices(self.places(), k=2), key=self.places().index)
+        tensor = self.random.choice([tensor, tensor, self.stage.name])
+        self.directives.append(d.Prefetch(tensor, at, self.random.choice([1, 2, 64]), ahead))
 
     def share(self, tensor):
         at = self.random.choice(self.places())
