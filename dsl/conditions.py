@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from tilewright.dsl.index import Cond, Index, IndexLike, Var, as_index, choice, evaluate_index
 
@@ -17,6 +17,10 @@ class Comparison(Cond):
     def __post_init__(self) -> None:
         self.variables = self.index.variables
         self.depth = 1
+
+    @cached_property
+    def weight(self) -> int:
+        return self.index.weight
 
     def _spell(self, symbol: str, mirrored: str) -> str:
         left = Index(tuple(term for term in self.index.terms if term[1] > 0), 0)
@@ -46,6 +50,10 @@ class Junction(Cond):
     def __post_init__(self) -> None:
         self.variables = frozenset().union(*[part.variables for part in self.parts])
         self.depth = 1
+
+    @cached_property
+    def weight(self) -> int:
+        return sum(part.weight for part in self.parts)
 
 
 class AllOf(Junction):

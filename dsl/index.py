@@ -141,6 +141,11 @@ class Index(Expr):
     def order(self) -> tuple[Any, ...]:
         return tuple([(atom.order, k) for atom, k in self.terms]), self.offset
 
+    @cached_property
+    def weight(self) -> int:
+        """How many terms it has when written out, shared ones each time."""
+        return sum(1 + sum(part.weight for part in atom.parts) for atom, _ in self.terms)
+
     @property
     def constant(self) -> int | None:
         return None if self.terms else self.offset
@@ -371,3 +376,7 @@ class Cond(Expr):
 
     dtype = BOOL
     lanes = 1
+
+    @cached_property
+    def weight(self) -> int:
+        raise NotImplementedError

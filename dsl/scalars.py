@@ -27,7 +27,7 @@ from tilewright.dsl.dtypes import (
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Bitcast, call, cast, const, constant_value, select
 from tilewright.dsl.index import Cond, Index
-from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH
+from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH, MAX_INDEX_WEIGHT
 from tilewright.dsl.nodes import Expr
 
 
@@ -87,6 +87,8 @@ class Scalar(Operand):
     def __init__(self, node: Expr, weak: bool = False) -> None:
         if node.depth > MAX_EXPRESSION_DEPTH:
             raise Error(f"an expression is nested over {MAX_EXPRESSION_DEPTH} deep: use a reduction, or more stages")
+        if isinstance(node, Index | Cond) and node.weight > MAX_INDEX_WEIGHT:  # sharing would make it grow without end
+            node = call("xor", node, const(0, node.dtype))
         self.node = node
         self.weak = weak
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -92,7 +93,10 @@ def as_extents(shape: Any) -> tuple[Index, ...]:
     sizes = tuple(shape) if isinstance(shape, tuple | list | range) or np.ndim(shape) == 1 else (shape,)
     if len(sizes) > MAX_RANK:
         raise Error(f"{len(sizes)} axes are more than the limit of {MAX_RANK}")
-    return tuple(map(as_extent, sizes))
+    found = tuple(map(as_extent, sizes))
+    if math.prod(extent.offset for extent in found if not extent.terms) > MAX_EXTENT:
+        raise Error(f"the shape ({', '.join(map(str, found))}) has more elements than the limit of {MAX_EXTENT}")
+    return found
 
 
 def as_quantisation(shape: tuple[Index, ...], dtype: DType, scale: Any, zero_point: Any, axis: Any) -> Quantisation:

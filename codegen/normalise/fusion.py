@@ -17,6 +17,7 @@ from tilewright.dsl.work import estimate, operations, points
 
 _CHEAP = 3  # operations that cost less to repeat than to store and load
 _LARGEST = 250  # nodes in a fused body; the cap keeps the time to compile a long chain linear
+_HEAVIEST = 200  # terms in a fused index: along a chain of reshapes they would multiply
 
 
 def fuse_stages(stages: list[Stage], kept: Collection[Array], facts: Facts) -> list[Stage]:
@@ -67,6 +68,8 @@ def _worth_fusing(producer: Stage, consumers: list[Stage]) -> bool:
         size * sum(c is stage for c, _ in uses) + sum(1 for _ in walk(stage.body)) > _LARGEST for stage in consumers
     ):
         return False
+    if _heaviest(producer.body) * _heaviest(*[read for _, read in uses]) > _HEAVIEST:
+        return False
     if _reductions(producer) or can_fail(producer.body):
         consumer, read = uses[0]
         alone = not (_reductions(consumer) and _reductions(producer))
@@ -77,6 +80,10 @@ def _worth_fusing(producer: Stage, consumers: list[Stage]) -> bool:
     if any(read in walk(*_reductions(stage)) for stage, read in uses) and repeats > 4 and not _is_view(producer):
         return False  # the scheduler computes it as it packs this operand
     return operations(producer.body) <= _CHEAP + _is_view(producer) or len(producer.reads) == 0
+
+
+def _heaviest(*roots: Expr) -> int:
+    return max((index.weight for index in indices_in(*roots)), default=0)
 
 
 def _evaluations(stage: Stage, read: Read) -> int:
