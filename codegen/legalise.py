@@ -144,8 +144,8 @@ def _extreme(greatest: bool, a: Expr, b: Expr) -> Expr:
 
     if (known := _uniform(a)) is not None:
         return choose(beats("lt" if known else "le", a, b), a, b)  # only zeros can tie and yet differ
-    ordered = choose(beats("lt", b, a), b, a)
-    return ordered if _uniform(b) is not None else choose(apply("ne", b, b), b, ordered)
+    ordered = choose(beats("lt", b, a), b, a)  # a constant NaN below keeps LLVM from merging the two selects
+    return ordered if _uniform(b) is not None else choose(apply("ne", b, b), float("nan"), ordered)
 
 
 def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:

@@ -147,7 +147,7 @@ def simplify_cond(cond: Cond, facts: Facts) -> Cond:
             parts = _tightest([simplify_cond(part, facts) for part in cond.parts], isinstance(cond, AllOf))
             result = all_of(parts) if isinstance(cond, AllOf) else any_of(parts)
         else:
-            result = _without_quotient(map_indices(cond, lambda index: simplify_index(index, facts)))
+            result = _without_quotient(map_indices(cond, lambda index: simplify_index(index, facts)), facts)
             if isinstance(result, Comparison):
                 result = TRUE if facts.proves(result) else FALSE if facts.proves(negate(result)) else result
         facts.simplified[cond] = result
@@ -165,7 +165,7 @@ def _tightest(parts: list[Cond], conjunction: bool) -> list[Cond]:
     return list(kept.values())
 
 
-def _without_quotient(cond: Cond) -> Cond:
+def _without_quotient(cond: Cond, facts: Facts) -> Cond:
     """a // d >= c exactly where a >= c * d; and a - a % d is a multiple of d."""
     if isinstance(cond, NonNegative):
         for atom, k in cond.index.terms:
@@ -173,14 +173,10 @@ def _without_quotient(cond: Cond) -> Cond:
             if isinstance(atom, Mod) and not atom.right.terms:
                 opened = rest + (atom.left - atom.left // atom.right * atom.right) * k
                 if len(opened.terms) < len(cond.index.terms):
-                    return _without_quotient(non_negative(opened))
-            if (
-                isinstance(atom, Div)
-                and abs(k) == 1
-                and not atom.right.terms
-                and all(v.is_size for v in rest.variables)
-            ):
-                by = atom.right.offset
+                    return _without_quotient(non_negative(opened), facts)
+            alone = abs(k) == 1 and all(var.is_size for var in rest.variables)
+            if isinstance(atom, Div) and alone and facts.non_negative(atom.right - 1):
+                by = atom.right
                 return non_negative(atom.left + rest * by if k > 0 else rest * by + (by - 1) - atom.left)
     return cond
 

@@ -45,10 +45,13 @@ class Pattern:
     def __init__(self, stage: Stage, graph: Graph) -> None:
         self.stage, self.graph = stage, graph
         self.store = Read(stage.array, stage.at)
+        # The leading size of an image is its batch, which is often 1: threads and tiles must not count on it.
+        batches = [var.name for x in graph.inputs if len(x.shape) >= 4 for var in x.shape[0].variables]
+        self.typical = {**dict.fromkeys(batches, 1), **graph.typical}
 
     def _dims(self, axes: Sequence[Axis]) -> list[Dim]:
         return [
-            Dim((axis,), max(estimate(axis.extent, self.graph.typical), 1))
+            Dim((axis,), max(estimate(axis.extent, self.typical), 1))
             for axis in axes
             if axis.extent.constant != 1
         ]
@@ -92,7 +95,7 @@ class Pattern:
     def stride(self, access: Read, dim: Dim) -> int | None:
         """Elements between neighbours along `dim`, or None if that varies."""
         step = _step(access, dim.var)
-        return step if step is None else step.offset if not step.terms else max(estimate(step, self.graph.typical), 2)
+        return step if step is None else step.offset if not step.terms else max(estimate(step, self.typical), 2)
 
     @cached_property
     def _leaves(self) -> list[Expr]:
@@ -183,7 +186,7 @@ class Pattern:
         return size_of(self.spatial) * (size_of(self.reducing) * term + rest)
 
     def elements(self, array: Array) -> int:
-        return math.prod(estimate(extent, self.graph.typical) for extent in array.shape)
+        return math.prod(estimate(extent, self.typical) for extent in array.shape)
 
 
 def is_constant(read: Read) -> bool:

@@ -48,7 +48,9 @@ def contractions(pattern: Pattern, target: CpuTarget) -> list[Contraction]:
     every = [
         Contraction(pattern, target, streamed, packed, dims, dim) for dim, s in strides.items() if s in range(-4, 5)
     ]
-    return [each for each in every if each.vector not in each.phases and each.pixels + each.channels]
+    # Without channels or depth nothing is reused but the window, which a stream does as well and with no copy.
+    reusing = [each for each in every if each.channels or each.pixels and (each.deep or each.along_pixels)]
+    return [each for each in reusing if each.vector not in each.phases]
 
 
 class Contraction:
@@ -65,7 +67,7 @@ class Contraction:
         self.along_pixels = vector in self.pixels
         across = self.channels if self.along_pixels else self.pixels
         self.row = across[-1] if across else None
-        further = [dim for dim in self.pixels if dim not in (vector, self.row)]
+        further = [dim for dim in self.pixels if dim not in (vector, self.row) and dim.size > 1]
         self.column = further[-1] if further else None
         self.taps = pattern.taps
         self.deep = [dim for dim in pattern.reducing if dim not in self.taps]
@@ -113,7 +115,8 @@ class Contraction:
         shared = shape.columns * (1 + bool(phases and taps)) if self.along_pixels else size_of(phases)
         live = math.prod(shape[:3]) * size_of(phases) + shape.vectors * shared + (1 if self.target.has_fma else 2)
         branches = any(phase in phases and tap not in taps for phase, tap in self._guarded)
-        return live <= self.target.vector_registers and self.body(shape) <= LARGEST_BODY and not branches
+        largest = LARGEST_BODY // 4 if self._skips else LARGEST_BODY  # each term would carry a test of its own
+        return live <= self.target.vector_registers and self.body(shape) <= largest and not branches
 
     def best_shape(self) -> tuple[float, Shape] | None:
         vectors, rows, *others = self.shapes().values()
@@ -136,8 +139,7 @@ class Contraction:
             finish = vectors * rows * columns * size_of(phases) * (self._store_cycles(phases) + self._epilogue / 3)
             total += a * b * c * (terms * self._step_cycles(part, phases, taps) + 6 * restarts + finish + 20)
         versions = math.prod(map(len, cuts)) * self.body(shape)  # among equals, the least code
-        if self._skips:  # terms that are left out one by one make unrolled code large and branchy
-            total *= 1 + 0.1 * (shape.columns - 1) + 0.1 * shape.taps
+        total *= 1 + 0.3 * (shape.columns - 1) * bool(self._skips)  # a test on the column could not leave the tile
         others = [dim for dim in self.dims if dim not in (self.vector, self.row, self.column, *phases)]
         return total * size_of(others) * (1 + versions / 8000)
 
@@ -173,5 +175,5 @@ def _cut(dim: Dim | None, factor: int, lanes: int = 1) -> list[tuple[int, float]
         return [(1, 1)]
     count = -(-dim.size // lanes)
     if not dim.fixed:  # whole tiles are computed, and real sizes are often small multiples of four
-        return [(factor, -(-count // factor) * (1 + (factor * lanes - 1) / 96) * (1 if 4 % factor == 0 else 1.05))]
+        return [(factor, -(-count // factor) * (1 + (factor * lanes - 1) / (1.5 * dim.size)) * (1 if 4 % factor == 0 else 1.05))]
     return [(factor, count // factor), *[(count % factor, 1)] * bool(count % factor)]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.expr import Read, Select, reads
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
@@ -67,6 +68,9 @@ class Stream:
         kept = pattern.spatial.index(self.plain[self.companions.depth - 1]) + 1 if self.companions.stages else 0
         self.host = pattern.spatial[kept - 1] if kept else None
         self._divide(pattern.merged(pattern.spatial[kept:]), pattern.spatial[:kept])
+        shuffles = any(dim not in pattern.phases for dim in self.inner) and bool(pattern.reducing)
+        borders = any(not dim.fixed and dim.var in pattern.tested for dim in pattern.spatial)
+        self.largest = _LARGEST_BODY // (1 + shuffles) // (1 + borders)  # either makes each operation longer
         self.memory = memory_cycles(pattern) if threads else 0.0
         self.cycles = self._compute_cycles() + self.memory
         self.parallel = threads and is_worth_threads(pattern, self.cycles)
@@ -77,6 +81,8 @@ class Stream:
         while count > 1 and dims[count - 1].fixed and size_of(dims[count - 1 :]) <= 4 * self.lanes:
             dim, is_last = dims[count - 1], count == len(dims)
             fills = dim.size > self.lanes // 2 if is_last else dim.size > 7 and size_of(dims[count - 1 :]) >= self.lanes
+            # Shuffling windows out of short pixels is code enough without borders that are known only at run time.
+            fills |= is_last and dim.size > 2 and bool(self.pattern.reducing) and not dims[count - 2].fixed
             if fills and dim not in self.pattern.phases:
                 break
             count -= 1
@@ -122,7 +128,7 @@ class Stream:
         pattern, major = self.pattern, self.major
         taps = size_of(pattern.reducing)
         wishes: list[dict[str, int]] = []
-        if self.plain and taps > 1 and pattern.overlaps(self.plain[-1]):
+        if self.plain and taps > 1 and not pattern.phases and pattern.overlaps(self.plain[-1]):
             wishes.append({"rows": min((4, 5, 3), key=lambda rows: -self.plain[-1].size % rows)})
             wishes.append({"rows": 2})
         row = -(-major.size // self.lanes) if major and major.fixed else 0
@@ -164,7 +170,7 @@ class Stream:
         copies = -(-step * size_of(flat) // self.lanes) * rows * size_of(phases + interleaved)
         body = operations(stage.body) + (size_of(taps) - 1) * _term_operations(pattern)
         if (vectors > 1 or rows > 1 or phases or taps or interleaved) and (
-            copies * body > _LARGEST_BODY
+            copies * body > self.largest
             or step * size_of(flat) > MAX_VECTOR_LANES
             or size_of(taps) > _MOST_TAPS
             or not all(dim.fixed for dim in taps)
@@ -189,7 +195,7 @@ class Stream:
         recipe.vectorize(lanes)
         tasks: list[str] = []
         if self.parallel:
-            open_loops = [(loop.name, loop.extent) for loop in draft.loops if loop.dim is not self.major]
+            open_loops = [(x.name, x.extent if x.dim.fixed else min(x.extent, 8)) for x in draft.loops if x.dim is not self.major]
             tasks = [loop.name for loop in draft.loops[: draft.tasks]] or task_loops(open_loops, int(choices["tasks"]))
             recipe.parallel(tasks)
         recipe.partition(draft.borders[-3:] if choices.get("partition", 1) else ())
@@ -261,4 +267,7 @@ class Stream:
 def _term_operations(pattern: Pattern) -> int:
     """Of a typical term. Its condition may hold tests that only a few terms keep."""
     reduction = pattern.stage.reduction
-    return operations(reduction.term) + min(operations(reduction.where), 5) + 1 if reduction else 0
+    if reduction is None:
+        return 0
+    update = 12 if reduction.kind in ("argmax", "argmin") else 1
+    return operations(reduction.term) + min(operations(reduction.where), 5) + update + 2 * (reduction.where is not TRUE)

@@ -83,6 +83,8 @@ class _Tile:
         tiles = self._strip_tiles(shape)
         count = tiles * groups * size_of(of.pixels[: of.pixels.index(self.strip)] if self.strip else [])
         wanted = min(room // 3 * count // max(image, 1), count // (ENOUGH_TASKS // 2), tiles)
+        if self.strip and not self.strip.fixed:  # it may be much shorter than was guessed
+            wanted = min(wanted, 8 if of.column is None else 4 // shape.columns)
         strip = max([size for size in _STRIPS[:-1] if size <= wanted], default=1)
         panels = max(weights // groups // of.panel_bytes(shape), 1)
         by_strips = weights // groups * count / strip if weights // groups > room else 0
