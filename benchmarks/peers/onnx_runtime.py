@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -58,21 +58,25 @@ def _model(row: Row, data: Data, layout: str, feeds: dict[str, Array], out: Arra
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
 
 
+def bound_session(model: str | bytes, inputs: list[Array], out: Array, threads: int) -> Callable[[], object]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    binding = session.io_binding()
+    for declared, array in zip(session.get_inputs(), inputs, strict=True):
+        binding.bind_ortvalue_input(declared.name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
+    binding.bind_ortvalue_output(session.get_outputs()[0].name, onnxruntime.OrtValue.ortvalue_from_numpy(out))
+    binding.arrays = inputs, out  # the binding holds only their addresses
+    return functools.partial(session.run_with_iobinding, binding)
+
+
 def _contender(row: Row, data: Data, layout: str, threads: int) -> Contender:
     feeds = {"x": to_layout(data.inputs[0], layout)}
     if row.op == "max_unpool2d":  # ONNX counts indices over the whole tensor
         planes = np.arange(math.prod(row.x[:2]), dtype=np.int64).reshape(*row.x[:2], 1, 1)
         feeds["indices"] = data.inputs[1] + planes * math.prod(row.out_shape[2:])
     out = to_layout(np.zeros(row.out_shape, row.dtype), layout)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = onnxruntime.InferenceSession(_model(row, data, layout, feeds, out), options, ["CPUExecutionProvider"])
-    binding = session.io_binding()
-    for name, array in feeds.items():
-        binding.bind_ortvalue_input(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
-    binding.bind_ortvalue_output("y", onnxruntime.OrtValue.ortvalue_from_numpy(out))
-    binding.arrays = feeds  # the binding holds only their addresses
-    run = functools.partial(session.run_with_iobinding, binding)
+    run = bound_session(_model(row, data, layout, feeds, out), list(feeds.values()), out, threads)
     return Contender("ONNX Runtime", layout, run, lambda want: agrees(from_layout(out, layout), want))
 
 

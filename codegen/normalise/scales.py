@@ -106,7 +106,7 @@ def _affine_chain(body: Expr, total: Reduce, weights: Read, facts: Facts) -> tup
 
 
 def _values(expr: Expr, axes: tuple[Axis, ...]) -> Any:
-    """An array with a dimension for each of `axes`, of length 1 where `expr` does not move; None if a size is symbolic."""
+    """With a dimension for each of `axes`, of length 1 where `expr` does not move; None if a size is symbolic."""
     used = tuple(axis for axis in axes if axis.var in expr.variables)
     array = Compute("", tuple(axis.extent for axis in used), expr.dtype, used, expr)
     if not has_fixed_sizes(array):

@@ -142,6 +142,7 @@ def _strided(x: Tensor, runs: dict[int, tuple[Size, int, Size]]) -> Tensor:
 
 def _bound(given: Size, size: Size, low: Size, high: Size) -> Size:
     if isinstance(given, int) and abs(given) >= (MAX_EXTENT if isinstance(size, int) else 2**31 - 1):
+        tw.require(size < min(abs(given), 2**62), f"a slice to {given} was meant to reach the end of {size} elements")
         return high if given > 0 else low  # how exporters say "to the end"
     return simplest(tw.clip(tw.where(given < 0, given + size, given), low, high))
 

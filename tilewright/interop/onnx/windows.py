@@ -60,7 +60,8 @@ def _counted(slide: Slide, auto_pad: str, ceil_mode: int = 0) -> Slide:
 
 
 def _at_most_two_axes(first: Kind) -> str | None:
-    return f"{first.rank - 2} spatial axes (1 or 2 are supported)" if first.rank not in (None, 3, 4) else None  # type: ignore[operator]
+    axes = 2 if first.rank is None else first.rank - 2
+    return None if axes in (1, 2) else f"{axes} spatial axes (1 or 2 are supported)"
 
 
 def _as_2d(op: Any, x: Tensor, w: Tensor, bias: Any, slides: list[Slide], **attributes: Any) -> Any:
@@ -93,7 +94,8 @@ def _conv(
 @translates("ConvTranspose", only=_AUTO_PAD, refuses=_at_most_two_axes)
 def _conv_transpose(
     x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "", dilations: Any = None, group: int = 1,
-    kernel_shape: Any = None, output_padding: Any = None, output_shape: Any = None, pads: Any = None, strides: Any = None,
+    kernel_shape: Any = None, output_padding: Any = None, output_shape: Any = None, pads: Any = None,
+    strides: Any = None,
 ) -> Any:  # fmt: skip
     slides = _bare(x.shape[2:], w.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
     extras = _per_axis("output_padding", output_padding, len(slides), 0)
