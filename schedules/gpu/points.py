@@ -25,7 +25,7 @@ from tilewright.schedules.sketch import Choices, Sketch
 _SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 _MOST_POINTS = 128  # in a block; beyond that, accumulators spill
 _MOST_STATEMENTS = 1500
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
 
 
 def point_sketches(profile: Profile) -> list[Sketch]:
@@ -41,8 +41,11 @@ def point_sketches(profile: Profile) -> list[Sketch]:
     if profile.factors and others and last.fixed and last.size <= 8 and size_of([last, *whole]) <= 32:
         whole.append(last)  # too few channels to spread over items
     found = [_Points(profile, whole).sketch("points")]
-    if profile.spatial[-1] in whole and profile.spatial[-1].size > 2:
-        found.append(_Points(profile, [dim for dim in whole if dim != profile.spatial[-1]]).sketch("dense_points"))
+    # Left to neighbouring items, the innermost of those axes costs more arithmetic but gives denser stores.
+    narrow = profile.spatial[-1].size * profile.stage.array.dtype.itemsize < 2 * _SECTOR_BYTES
+    spread = [dim for dim in profile.spatial[-1 - narrow :] if dim in whole][-1:]
+    if spread and (spread[0].size > 2 or spread[0] != profile.spatial[-1]):
+        found.append(_Points(profile, [dim for dim in whole if dim not in spread]).sketch("dense_points"))
     return found
 
 
@@ -116,7 +119,7 @@ class _Points:
         total = 0.0
         for array in self.stage.producers:
             own = [read for read in self.stage.reads if read.array is array]
-            count = self._element_cost(own[0])
+            count = self._element_cost(own[0], spans)
             for indices in zip(*[read.indices for read in own], strict=True):
                 values: set[object] = set()
                 for index in indices:
@@ -128,21 +131,35 @@ class _Points:
             total += count
         return total
 
-    def _element_cost(self, read: Read) -> float:
+    def _element_cost(self, read: Read, block: Mapping[Var, int]) -> float:
         """A warp's load takes a turn of the cache for each line that it touches."""
-        step = self.profile.stride(read, self.last)
         if read in self.weights:
-            return 2 if step == 0 else 5
-        return 3 if step == 0 else 6 * min(abs(step or 1), 6)
+            return 4 if self.last.var in read.variables else 2
+        offsets, size = [0], read.dtype.itemsize
+        for dim in reversed(self.dims):
+            step, count = self._strides[read, dim] * block[dim.var], math.ceil(dim.size / block[dim.var])
+            offsets = [offset + n * step for n in range(min(count, WARP)) for offset in offsets]
+            if len(offsets) >= WARP:
+                break
+        lines = len({offset * size // _LINE_BYTES for offset in offsets[:WARP]})
+        return 5 * lines / (block[self.last.var] if self._strides[read, self.last] in (1, 2) else 1)
+
+    @cached_property
+    def _strides(self) -> dict[tuple[Read, Dim], int]:
+        pairs = itertools.product(self.stage.reads, self.dims)
+        return {pair: 1 if (step := self.profile.stride(*pair)) is None else abs(step) for pair in pairs}
 
     def _sector_visits(self, block: Mapping[Var, int]) -> float:
-        run = 1  # elements that an item stores side by side
+        """How many of a warp's stores touch each sector of the result."""
+        size = own = self.stage.array.dtype.itemsize  # bytes that an item stores side by side
         for dim in reversed(self.profile.spatial):
-            run *= block.get(dim.var, 1)
+            own *= block.get(dim.var, 1)
             if block.get(dim.var, 1) != dim.size:
                 break
-        size = self.stage.array.dtype.itemsize
-        return min(run * size, _SECTOR_BYTES) / math.gcd(run * size, ACCESS_BYTES)
+        visits = min(own, _SECTOR_BYTES) / math.gcd(own, ACCESS_BYTES)
+        row = self.last.size * size
+        interleaved = len(self.profile.spatial) > 1 and self.profile.spatial[-2] in self.whole
+        return max(visits, 1 + _SECTOR_BYTES / row) if interleaved and row % _SECTOR_BYTES else visits
 
     def _cost(self, choices: Choices) -> float:
         profile, block = self.profile, self._block(choices)
@@ -150,8 +167,9 @@ class _Points:
         points = math.prod(block.values())
         waste = math.prod(padding(dim.size, block[dim.var]) for dim in self.dims)
         loads = self._loads(block | {dim.var: dim.size for dim in unrolled}) / size_of(unrolled)
-        addressing = 20 * len(self.dims) / size_of(self.terms)
-        instructions = (1 if profile.factors else 2) + (loads + addressing) / points
+        addressing = 15 * len(self.dims) / size_of(self.terms)
+        waiting = 1.4 if size_of(self.terms) > 32 * size_of(unrolled) else 1  # nothing loads ahead
+        instructions = ((1 if profile.factors else 2) + (loads + addressing) / points) * waiting
         return profile.seconds(waste * instructions, size_of(profile.spatial) / points, self._sector_visits(block))
 
     def _points(self, choices: Choices) -> int:
@@ -166,15 +184,17 @@ class _Points:
         if not self.is_gpu:  # PoCL gains little from more, and takes long to compile it
             return choices
         window = size_of(self.profile.taps) if self.profile.factors and self.profile.taps else max(space["taps"])
-        fitting = [taps for taps in space["taps"] if taps <= window and self._fits(choices | {"taps": taps}, 0.3)]
+        fitting = [taps for taps in space["taps"] if taps <= window and self._fits(choices | {"taps": taps}, 0.6)]
         choices["taps"] = max(fitting, default=1)
-        most_points = (64 if self.profile.target.nvidia_capability else 32) if self.profile.factors else 6 * self.widest
+        most_points = self.widest * (4 if self.terms else 1.5)
+        if self.profile.factors:
+            most_points = 64 if self.profile.target.nvidia_capability else 32
         while True:
             points, cost = self._points(choices), self._cost(choices)
-            larger = [choices | {key: side} for key in space if key.startswith("block_") for side in space[key]]
+            larger = [choices | {key: side} for key in space if key.startswith("block_") for side in space[key][:8]]
             larger = [each for each in larger if points < self._points(each) <= most_points and self._fits(each, 0.6)]
             gains = [math.log(cost / self._cost(each), self._points(each) / points) for each in larger]
-            if max(gains, default=0) < 0.02:
+            if max(gains, default=0) < 0.04:
                 return choices
             choices = larger[gains.index(max(gains))]
 

@@ -37,7 +37,8 @@ class Profile(Pattern):
         work = size_of(self.spatial) * (size_of(self.reducing) * instructions_per_term + self._final_operations)
         moved = self._read_bytes + self._written_bytes * (2 + sector_visits) / 3
         busy = self.target.compute_units * min(items / self.busy_items, 1)
-        return math.hypot(work / _OPERATIONS_PER_SECOND, moved / _BYTES_PER_SECOND) / busy
+        shorter, longer = sorted((work / _OPERATIONS_PER_SECOND, moved / _BYTES_PER_SECOND))
+        return (longer + shorter * (0.15 + 0.4 * shorter / (longer or 1))) / busy  # they overlap, but never fully
 
 
 def names(dims: Iterable[Dim]) -> list[str]:

@@ -45,7 +45,7 @@ def _space(profile: Profile, row: list[Dim], rows: int) -> tuple[dict[str, tuple
     widest = ACCESS_BYTES // max(widest_itemsize(profile.stage.body), 2)
     lanes = math.gcd(size_of(row), widest) if all(dim.fixed for dim in row) else 1
     steps = size_of(row) / lanes
-    wanted = min(max(steps / _UNROLLED_STEPS, 8, profile.busy_items / rows), steps) if profile.target.is_gpu else 8
+    wanted = min(max(steps / 3, 4, profile.busy_items / rows), steps) if profile.target.is_gpu else 8
     across = next((n for n in sizes if n >= wanted), sizes[-1])
     default = {"across": across, "items": min(128 if profile.target.is_gpu else 32, sizes[-1]), "lanes": lanes}
     return {"across": sizes, "items": sizes[-4:], "lanes": (1, 2, 4, 8)}, default

@@ -68,6 +68,14 @@ class _Tiles:
         self.batch = [dim for dim in profile.spatial if dim not in sides[0].dims + sides[1].dims]
         self.itemsize = reduction.term.dtype.itemsize
         self.limited = {var for cond in conjuncts(split_condition(reduction.where)[0]) for var in cond.variables}
+        self._packed = {side.name for side in sides if self._is_packed(side)}
+        self._strides = {
+            (side.name, dim): abs(profile.stride(side.read, dim) or 1)
+            for side in sides
+            for dim in side.dims + profile.reducing
+        }
+        larger = max(sides, key=lambda side: profile.elements(side.read.array)).name
+        self._in_memory_order = sorted(profile.reducing, key=lambda dim: -self._strides[larger, dim])
         self.depth = max(profile.reducing, key=lambda dim: (dim.var not in self.limited, dim.size))
         self.may_fuse = reduction.where is TRUE and len(profile.reducing) > 1
 
@@ -79,8 +87,7 @@ class _Tiles:
         return 0 if tile % each else tile // each
 
     def _depth_dims(self, choices: Choices) -> list[Dim]:
-        """Windows go outside channels, which are then all that changes from one step to the next."""
-        return sorted(self.profile.reducing, key=self.depth.__eq__) if choices.get("fuse_taps") else [self.depth]
+        return self._in_memory_order if choices.get("fuse_taps") else [self.depth]
 
     def _fits(self, choices: Choices) -> bool:
         target = self.profile.target
@@ -96,8 +103,26 @@ class _Tiles:
     def _instructions(self, choices: Choices) -> float:
         """For each product: itself, and its share of reading local memory, of filling it and of barriers."""
         rows, columns, depth = int(choices["item_rows"]), int(choices["item_columns"]), int(choices["depth"])
-        filling = 5 / int(choices["rows"]) + 5 / int(choices["columns"])
-        return 1 + 1.2 / rows + 1 / columns + filling + 100 / (rows * columns * depth)
+        return 1 + 1.2 / rows + 1 / columns + self._filling(choices) + 100 / (rows * columns * depth)
+
+    def _filling(self, choices: Choices) -> float:
+        """The items copy a tile in whole turns."""
+        items, total = math.prod(self._items(choices, side) for side in self.sides), 0.0
+        for side, other in (self.sides, self.sides[::-1]):
+            turns = padding(int(choices[f"{side.name}s"]) * int(choices["depth"]), 4 * items)
+            total += self._copying(side, choices) * turns / int(choices[f"{other.name}s"])
+        return total
+
+    def _copying(self, side: _Side, choices: Choices) -> float:
+        """What it costs to bring one element to local memory, which is least for long and aligned runs."""
+        if side.name in self._packed:
+            return 4
+        deepest = self._depth_dims(choices)[-1]
+        if self._strides[side.name, deepest] == 1:
+            return (4 if deepest.size % 4 == 0 else 10) + 48 / int(choices["depth"])
+        step = self._strides[side.name, side.dims[-1]]
+        aligned = side.dims[-1].size % 4 == 0 and not self.profile.taps
+        return 5 if step == 1 and aligned else 8 + 6 * min(step, 8)
 
     def _cost(self, choices: Choices) -> float:
         profile = self.profile
@@ -108,10 +133,12 @@ class _Tiles:
         items = math.prod(self._items(choices, side) for side in self.sides)
         held = int(choices["item_rows"]) * int(choices["item_columns"])
         waste *= padding(items, WARP) * (1.08 if held * items > 8192 else 1) * (1.05 if choices.get("fuse_taps") else 1)
+        waste *= 1 if items.bit_count() == 1 else 1.08  # its warps do not spread evenly over four schedulers
         starting = 1 + held / 8 / size_of(profile.reducing)  # nothing hides a group's first loads and last stores
         units = profile.target.compute_units
         uneven = padding(groups, units) if groups > units else 1
-        scattered = 4 if profile.spatial[-1] in self.batch else 1
+        uneven *= 1 + 0.5 * profile.busy_items / (groups * items + profile.busy_items)  # few warps hide little latency
+        scattered = 2 * min(profile.spatial[-1].size, 4) if profile.spatial[-1] in self.batch else 1
         return profile.seconds(self._instructions(choices) * waste * starting * uneven, groups * items, scattered)
 
     def _is_usual(self, choices: Choices) -> bool:
@@ -145,10 +172,12 @@ class _Tiles:
 
     def _layout(self, side: _Side, loops: list[str], depth: str) -> tuple[list[str], int]:
         """Depth outermost, so that an item reads a run at once. Padding spreads a transposing copy over the banks."""
-        return [depth, *loops], 4 if self._is_dense_in_depth(side) and not self._is_packed(side) else 0
+        return [depth, *loops], 4 if self._is_dense_in_depth(side) and side.name not in self._packed else 0
 
     def _is_dense_in_depth(self, side: _Side) -> bool:
-        return self.profile.stride(side.read, self.depth) == 1
+        return self._strides[side.name, side.dims[-1]] > min(
+            self._strides[side.name, dim] for dim in self.profile.reducing
+        )
 
     def _is_packed(self, side: _Side) -> bool:
         used = [dim for dim in self.profile.spatial if dim.var in side.read.variables] + self.profile.reducing
@@ -185,7 +214,7 @@ class _Tiles:
         self._finish(recipe, step, depth, registers)
         for side, own in zip(self.sides, loops, strict=True):
             layout, pad = self._layout(side, list(own.values()), depth)
-            if self._is_packed(side):
+            if side.name in self._packed:
                 recipe.add(d.Pack(side.read.array.name, layout=tuple(layout)))
             recipe.add(d.Share(side.read.array.name, step, tuple(layout), pad, choices["buffers"] == 2))
         return {profile.stage.name: recipe.finish()}
@@ -225,7 +254,7 @@ class _TensorTiles(_Tiles):
 
     def _instructions(self, choices: Choices) -> float:
         reading = 0.3 / int(choices["item_rows"]) + 0.6 / int(choices["item_columns"])
-        return (0.2 + reading + 10 / int(choices["rows"]) + 10 / int(choices["columns"])) * self.itemsize / 4
+        return (0.2 + reading + 2 * self._filling(choices)) * self.itemsize / 4
 
     def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
         each = int(choices[f"item_{side.name}s"])
@@ -235,7 +264,7 @@ class _TensorTiles(_Tiles):
 
     def _layout(self, side: _Side, loops: list[str], depth: str) -> tuple[list[str], int]:
         """With depth innermost, an item's part of a row is one 16-byte read."""
-        if self._is_dense_in_depth(side) or self._is_packed(side):
+        if self._is_dense_in_depth(side) or side.name in self._packed:
             return [*loops, depth], 0
         return [depth, *loops], 2
 
