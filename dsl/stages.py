@@ -50,6 +50,10 @@ class Stage:
         nodes = walk(self.body, self.where, *self.at)
         return [axis for node in nodes if isinstance(node, Reduce) and node is not self.reduction for axis in node.axes]
 
+    def has_loops_for(self, read: Read) -> bool:
+        """Whether `read` moves with the stage's own axes alone."""
+        return read.variables.isdisjoint(dict(self.nested_axes))
+
     @cached_property
     def reads(self) -> list[Read]:
         return reads(self.body, self.where, *self.at)

@@ -50,11 +50,7 @@ class Pattern:
         self.typical = {**dict.fromkeys(batches, 1), **graph.typical}
 
     def _dims(self, axes: Sequence[Axis]) -> list[Dim]:
-        return [
-            Dim((axis,), max(estimate(axis.extent, self.typical), 1))
-            for axis in axes
-            if axis.extent.constant != 1
-        ]
+        return [Dim((axis,), max(estimate(axis.extent, self.typical), 1)) for axis in axes if axis.extent.constant != 1]
 
     @cached_property
     def spatial(self) -> list[Dim]:
@@ -176,7 +172,8 @@ class Pattern:
             return None
         left, right = reduction.term.args
         sources = [main_read(left), main_read(right)]
-        return (left, right) if all(read and read.static is not None for read in sources) else None
+        plain = all(read and read.static is not None and self.stage.has_loops_for(read) for read in sources)
+        return (left, right) if plain else None
 
     @cached_property
     def work(self) -> float:

@@ -61,10 +61,11 @@ def _operands(stage: Stage, read: Read, allowed: Callable[[Expr], bool]) -> list
 
 
 def _static_reads(stage: Stage, array: Array) -> list[Read]:
+    """Reads at loaded indices keep going to the tensor itself."""
     found = [read for read in stage.reads if read.array is array]
-    if any(read.static is None for read in found):
+    if found and all(read.static is None for read in found):
         raise ScheduleError(f"cannot pack {array.name}, which is read at indices loaded from a tensor")
-    return found
+    return [read for read in found if read.static is not None]
 
 
 def guarded_reads(expr: Expr) -> Expr:
@@ -132,9 +133,10 @@ def pack_with_padding(
 def loop_operands(stage: Stage, array: Array) -> list[Expr]:
     """What a copy by loops holds: each read of `array`, with all around it that moves with the same loops."""
     found: list[Expr] = []
-    for read in _static_reads(stage, array):
-        if not read.variables.isdisjoint(dict(stage.nested_axes)):
-            raise ScheduleError(f"cannot copy {array.name} by loops: it is read inside a reduction that has none")
+    static = _static_reads(stage, array)
+    if static and not any(map(stage.has_loops_for, static)):
+        raise ScheduleError(f"cannot copy {array.name} by loops: it is read inside a reduction that has none")
+    for read in filter(stage.has_loops_for, static):
 
         def moves_along(node: Expr, read: Read = read) -> bool:
             constant = not isinstance(node, Read) or isinstance(node.array, Constant) and node.static is not None

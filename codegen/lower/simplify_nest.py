@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tilewright.codegen.bounds import span
-from tilewright.codegen.lower.nest import Assign, Hint, Nest, Node, Repeat, When
+from tilewright.codegen.lower.nest import Assign, Hint, Nest, Node, Repeat, When, nodes
 from tilewright.dsl.conditions import FALSE, TRUE, NonNegative, all_of, comparisons, conjuncts, negate, non_negative
-from tilewright.dsl.expr import Axis, call, split_condition, walk
+from tilewright.dsl.expr import Axis, call, can_fail, split_condition, walk
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Cond, Index, Max, Min, Var, ceil_div, maximum, minimum
 from tilewright.dsl.nodes import Expr
@@ -40,7 +40,7 @@ def _when(node: When, facts: Facts, lanes: frozenset[Var]) -> Nest:
     uniform = all_of(part for part in conjuncts(split_condition(cond)[0]) if lanes.isdisjoint(part.variables))
     body = simplify_nest(node.body, facts.assume(uniform), lanes)
     otherwise = simplify_nest(node.otherwise, facts.assume(negate(uniform)) if uniform is cond else facts, lanes)
-    return (When(cond, body, otherwise),) if body or otherwise else ()
+    return (When(cond, body, otherwise),) if body or otherwise or can_fail(cond) else ()
 
 
 def _repeat(loop: Repeat, facts: Facts, lanes: frozenset[Var]) -> Nest:
@@ -108,10 +108,10 @@ def _fixes_a_loop(cond: Cond, facts: Facts) -> bool:
 def _interior(body: Nest, var: Var, facts: Facts, lanes: frozenset[Var], only: Cond | None = None) -> Cond:
     """Where every edge test in `body` that moves with `var` holds throughout the loops inside."""
     holding: list[Cond] = []
-    tests = list(_edge_tests(body, {}, lanes))
-    if only is not None:
-        loops = {inner: extent for _, around in tests for inner, extent in around.items()}
-        tests = [(only.index, loops)] if isinstance(only, NonNegative) else []
+    tests = list(_edge_tests(body, {}, lanes)) if only is None else []
+    if isinstance(only, NonNegative):
+        loops = {node.var: node.extent for node in nodes(body) if isinstance(node, Repeat)}
+        tests = [(only.index, loops)]
     for index, around in tests:
         least = span(index, around, facts) if only is not None or var in index.variables else None
         cond = simplify_cond(non_negative(least.lo), facts) if least else FALSE

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tilewright.codegen.normalise.phases import split_periodic
 from tilewright.codegen.normalise.rewrite import simplify_stage
-from tilewright.dsl.conditions import TRUE, all_of, inside, is_zero, within
+from tilewright.dsl.conditions import FALSE, TRUE, all_of, inside, is_zero, within
 from tilewright.dsl.expr import Axis, Fail, Reduce, call, combine, select, substitute, substitute_cond, walk
 from tilewright.dsl.facts import INF, Facts
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, Var, fresh_var, substitute_index
@@ -99,8 +99,9 @@ def _invert(scatter: Scatter, facts: Facts) -> Stage | None:
     if len(targets) < len(scatter.at):
         return None
     everywhere = facts.over(scatter.over)
-    landing = everywhere.assume(inside(targets, scatter.shape))
-    if _failures(simplify(scatter.where, everywhere)) - _failures(simplify(scatter.where, landing)):
+    lands = inside(targets, scatter.shape)
+    checked = set() if lands is FALSE else _failures(simplify(scatter.where, everywhere.assume(lands)))
+    if _failures(simplify(scatter.where, everywhere)) - checked:
         return None  # a gather never visits the points outside, which have to fail
     over, splits, guard = split_periodic(scatter.over, targets, facts)
     solution = _Solution(list(over), facts.over(over), conditions=[guard])

@@ -62,7 +62,7 @@ class Stream:
         self.pattern, self.target, self.stage = pattern, target, pattern.stage
         self.lanes = lane_count(pattern, target)
         terms = reads(self.stage.reduction) if self.stage.reduction and not alone else []
-        self.weights = [read for read in terms if is_constant(read)]
+        self.weights = [read for read in terms if is_constant(read) and self.stage.has_loops_for(read)]
         self._divide(pattern.spatial)
         self.companions = Companions([], 0, 0) if alone else find_companions(pattern, self.plain)
         kept = pattern.spatial.index(self.plain[self.companions.depth - 1]) + 1 if self.companions.stages else 0
@@ -195,7 +195,9 @@ class Stream:
         recipe.vectorize(lanes)
         tasks: list[str] = []
         if self.parallel:
-            open_loops = [(x.name, x.extent if x.dim.fixed else min(x.extent, 8)) for x in draft.loops if x.dim is not self.major]
+            open_loops = [
+                (x.name, x.extent if x.dim.fixed else min(x.extent, 8)) for x in draft.loops if x.dim is not self.major
+            ]
             tasks = [loop.name for loop in draft.loops[: draft.tasks]] or task_loops(open_loops, int(choices["tasks"]))
             recipe.parallel(tasks)
         recipe.partition(draft.borders[-3:] if choices.get("partition", 1) else ())

@@ -1,0 +1,94 @@
+"""A seeded slice of the fuzzer, and the smallest programs that ever went wrong."""
+
+import pytest
+from hypothesis import given, reject
+from hypothesis import strategies as st
+
+from tests.fuzz.case import Case, Invalid, check, draw_op, draw_schedule
+from tests.fuzz.seeded import seeded
+from tests.support import need
+from tilewright.runtime.targets import resolve_target
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("cpu", 50), ("x86-64-v2", 12), ("opencl", 5)]
+    + [pytest.param(*each, marks=pytest.mark.slow) for each in [("cpu", 500), ("x86-64-v3", 100), ("opencl", 50)]],
+)
+def test_random_programs(name, count, request):
+    if name == "opencl":
+        request.getfixturevalue("opencl")
+    else:
+        need(resolve_target(name).features <= resolve_target("cpu").features, f"this CPU cannot run {name}")
+
+    @seeded(count)
+    @given(st.randoms(use_true_random=False))
+    def agrees_with_the_evaluator(random):
+        case = draw_op(random, name)
+        try:
+            check(case := draw_schedule(random, case))
+        except Invalid:
+            reject()
+        except Exception as error:
+            error.add_note(case.reproducer())
+            raise
+
+    agrees_with_the_evaluator()
+
+
+def found(title, body, tensors, *stages, **rest):
+    """The tensors are x, y and z, and float32 unless a dtype follows the shape."""
+    tensors = [(*each, False)[:3] if each and isinstance(each[0], tuple) else (each, "float32", False) for each in tensors]
+    lines = [f"def fuzzed({', '.join('xyz'[: len(tensors)])}):", *body.strip().splitlines()]
+    source = "\n    ".join(line.strip() for line in lines)
+    return pytest.param(Case(source, tensors, stages="\n".join(f"stages.{each}" for each in stages), **rest), id=title)
+
+
+FOUND = [
+    found(
+        "a masked lane at the address of an active one",
+        """copy = tw.compute((33,), lambda k: x[k], name="copy")
+        return tw.compute((31,), lambda i: copy[i])""",
+        [(33,)],
+        'out = [{ split = "i", by = 1 }]',
+        """copy = [{ split = "k", by = 5, into = ["a", "b"], tail = "shift" }, { split = "a", by = 3 },
+                   { vectorize = "a_inner" }, { compute_at = "out.i_inner" }]""",
+    ),
+    found(
+        "lanes that overshoot into the next row",
+        "return tw.compute((2, 7), lambda i, j: x[i, j])",
+        [(2, 7)],
+        """out = [{ split = "j", by = 4 }, { split = "j_inner", by = 8, into = ["a", "b"] },
+                  { vectorize = "b" }, { vectorize = "i" }]""",
+    ),
+    found(
+        "a nested sum that is the same in every lane",
+        "return tw.compute((8,), lambda i: tw.sum(lambda r: x[i, r] * tw.sum(lambda s: y[r, s], 3), 5))",
+        [(8, 5), (5, 3)],
+        'out = [{ vectorize = "i" }]',
+    ),
+    found(
+        "an empty reduction beside threads",
+        """n = tw.size("n")
+        return tw.scatter((0, n - 1), (0, n, 1, n), lambda a, b, c, d: (c, b + d), lambda a, b, c, d: x[b, c, d])""",
+        [(("n", 3, "n"), "uint8")],
+        sizes={"n": 1},
+    ),
+    found(
+        "a constant read inside a nested reduction",
+        "return tw.compute((44,), lambda i: tw.argmin(lambda r: tw.sum(lambda s: x[i, r, s] * y[s], 3), 3))",
+        [((44, 3, 3), "int32", True), ((3,), "int32")],
+    ),
+    found(
+        "a scatter that always misses",
+        'return tw.scatter((3, 4), (3,), lambda p: (p, -1), lambda p: x[p], outside="error")',
+        [(3,)],
+    ),
+]
+
+
+@pytest.mark.parametrize("case", FOUND)
+def test_found(case, request):
+    if case.target == "opencl":
+        request.getfixturevalue("opencl")
+    check(case)
