@@ -250,7 +250,7 @@ class Facts:
             yield [rest + limit * k]
 
     def _monotonic(self, goal: Index, factor: Atom) -> Iterator[list[Index]]:
-        """With goal = slope * factor + rest, a slope of known sign puts the minimum at one end of the factor's range."""
+        """With goal = slope * factor + rest, a slope of known sign puts the minimum at one of the factor's ends."""
         slope = ZERO
         for atom, k in goal.terms:
             others = list(factors_of(atom))

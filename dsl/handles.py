@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -55,7 +56,9 @@ class Tensor(Operand, Quantised):
         if read.static is not None:
             return Scalar(read)
         loaded = [(i, n) for i, n in zip(read.indices, self._array.shape, strict=True) if not isinstance(i, Index)]
-        message = f"an index loaded from a tensor lies outside {self!r}" + (f" (read at {line})" if line else "")
+        message = f"an index loaded from a tensor lies outside {self!r}" + (
+            f" ({os.path.basename(line)})" if line else ""
+        )
         return Scalar(select(in_range(loaded), read, Fail(message, self.dtype)))
 
     def get(self, key: Any, default: Any = 0) -> Scalar:

@@ -27,7 +27,9 @@ def _fractions(name: str, position: int) -> _Column:
 class Samples:
     """Floats, which hold every index that matters here and cannot overflow."""
 
-    def __init__(self, columns: dict[Atom, _Column] | None = None, valid: _Column | None = None, loops: int = 0) -> None:
+    def __init__(
+        self, columns: dict[Atom, _Column] | None = None, valid: _Column | None = None, loops: int = 0
+    ) -> None:
         self._columns = columns or {}
         self._valid = np.ones(_COUNT, bool) if valid is None else valid
         self._loops = loops

@@ -67,10 +67,10 @@ _HOMES = {
 _MODULES = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "Error", "Kernel", "compile", "load", "to_device", "Op", "Schedule", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
-    "clip", "compute", "const", "cos", "erf", "exp", "floor", "from_onnx", "grad", "infer", "log", "max", "maximum",
-    "min", "minimum", "op", "prod", "require", "rint", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh",
-    "tune", "to_torch", "validate", "where",
+    "Error", "Kernel", "Op", "Schedule", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
+    "clip", "compile", "compute", "const", "cos", "erf", "exp", "floor", "from_onnx", "grad", "infer", "load", "log",
+    "max", "maximum", "min", "minimum", "op", "prod", "require", "rint", "scatter", "sin", "size", "spec", "sqrt",
+    "sum", "tanh", "to_device", "to_torch", "tune", "validate", "where",
 ]  # fmt: skip
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.declare import Op, program_of
 from tilewright.dsl.errors import Error
 from tilewright.dsl.spec import Spec, extents, spec
-from tilewright.declare import Op, program_of
 
 
 @dataclass(frozen=True)

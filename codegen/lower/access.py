@@ -1,6 +1,6 @@
-"""Vector loads and stores for any pattern of lanes: dense where it can be, else shuffled from or into dense runs.
+"""Vector loads and stores for any pattern of lanes: dense if possible, else shuffled from or into dense runs.
 
-A load is masked by its own bounds wherever those cannot be proved, so memory safety never rests on the guards around it.
+A load is masked by its own bounds wherever those cannot be proved, so memory safety never rests on guards around it.
 """
 
 from __future__ import annotations
@@ -88,14 +88,15 @@ class Accesses:
         return known[key]
 
     def _store(self, address: ir.Address, value: Expr, mask: Expr) -> None:
-        if mask is not TRUE and address.buffer.memory == "private":  # a blend keeps the tile in registers
-            if address.base.lanes == 1 and self._is_inside_private(address, value.lanes):
-                value, mask = choose(mask, value, self._load(address, value.lanes, TRUE)), TRUE
+        if mask is not TRUE and self._is_in_registers(address, value.lanes):  # a blend keeps it there
+            value, mask = choose(mask, value, self._load(address, value.lanes, TRUE)), TRUE
         self._loaded.pop(address.buffer, None)
         self.statements.append(ir.Store(address, value, None if mask is TRUE else mask))
 
-    def _is_inside_private(self, address: ir.Address, lanes: int) -> bool:
-        start = ir.constant_lanes(address.base)
+    def _is_in_registers(self, address: ir.Address, lanes: int) -> bool:
+        start = (
+            ir.constant_lanes(address.base) if address.buffer.memory == "private" and address.base.lanes == 1 else None
+        )
         return start is not None and 0 <= start[0] + address.displacement <= address.buffer.size.offset - lanes
 
     def load(self, storage: Storage, at: Sequence[Index], facts: Facts, lanes: Lanes) -> Expr:
@@ -171,9 +172,9 @@ class Accesses:
             if limits is None or any(limits[lane] != limits[owner[table[lane]]] for lane in active):
                 return None
         windows = self._windows(storage, base, sorted(owner), changing is TRUE, facts)
-        if len(windows) > 8 and isinstance(self.target, CpuTarget) and self.target.has_masks(4):
-            if storage.buffer.dtype.itemsize >= 4 and storage.buffer.memory != "private":
-                return None
+        gathers = isinstance(self.target, CpuTarget) and self.target.has_masks(4) and storage.buffer.dtype.itemsize >= 4
+        if len(windows) > 8 and gathers and storage.buffer.memory != "private":
+            return None
         found: dict[int, _Lane] = {}
         for window in windows:
             mask = uniform

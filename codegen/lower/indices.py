@@ -79,7 +79,7 @@ def logic(op: str, left: Expr, right: Expr) -> Expr:
             return other if (one is TRUE) == (op == "and") else one
     known = [ir.constant_lanes(side) for side in (left, right) if isinstance(side, ir.Vector)]
     if len(known) == 2 and known[0] and known[1]:
-        return constant_vector([a and b if op == "and" else a or b for a, b in zip(*known, strict=True)], BOOL)  # type: ignore[call-overload]
+        return constant_vector([a and b if op == "and" else a or b for a, b in zip(*known, strict=True)], BOOL)
     return left if left is right else lanewise(op, left, right)
 
 

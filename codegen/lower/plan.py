@@ -12,10 +12,10 @@ from tilewright.codegen.lower.nest import Local
 from tilewright.codegen.lower.packing import pack_by_loops, pack_with_padding, pad_reduction_tails, precompute
 from tilewright.codegen.lower.regions import Use, infer_window
 from tilewright.codegen.normalise.fusion import inline
-from tilewright.codegen.normalise.rewrite import simplify_stage, substitute_axes, substitute_reduction, swap_reads
+from tilewright.codegen.normalise.rewrite import redirect, simplify_stage, substitute_axes, substitute_reduction
 from tilewright.codegen.normalise.rewrite import with_reduction as replace_reduction
 from tilewright.dsl.errors import ScheduleError, suggest
-from tilewright.dsl.expr import Array, Axis, Read, can_fail, reads
+from tilewright.dsl.expr import Array, Axis, can_fail, reads
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import Index, Var, fresh_var
 from tilewright.dsl.stages import Graph, Stage
@@ -229,9 +229,7 @@ class _Planner:
                     with blame(stage.name, pack):
                         constant = as_image(constant, self.target)
                 if constant:
-                    stage = swap_reads(
-                        stage, lambda r, c=constant, a=copy.array: Read(c, r.indices) if r.array is a else r
-                    )  # type: ignore[misc]
+                    stage = redirect(stage, {copy.array: constant})
                 else:
                     packs.append((copy, place))
                 sources[pack.tensor] = constant or copy.array

@@ -51,7 +51,8 @@ def _is_compound(node: Expr, text: str) -> bool:
 
 
 def declaration(array: Array) -> str:
-    return f"{array.name} = allocate{'_local' * isinstance(array, Shared)}({array.dtype}, [{', '.join(map(str, array.shape))}])"
+    function = "allocate_local" if isinstance(array, Shared) else "allocate"
+    return f"{array.name} = {function}({array.dtype}, [{', '.join(map(str, array.shape))}])"
 
 
 def nest_lines(nest: Nest) -> Iterator[str]:

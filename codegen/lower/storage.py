@@ -101,7 +101,7 @@ class Memory:
         return self._place(array, "scratch", slot.position.index, copies, copy)
 
     def declare(self, array: Local, threaded: bool, items: Index, item: Index) -> Storage:
-        """Storage for one iteration of a loop. Where a GPU's registers cannot hold it, `item` of `items` gets a part."""
+        """Storage for one iteration of a loop. If a GPU's registers cannot hold it, `item` of `items` gets a part."""
         if isinstance(array, Shared):
             return self._storage.get(array) or self._place(array, "local", ZERO)
         size = product(array.shape) * array.dtype.itemsize

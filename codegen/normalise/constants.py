@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from tilewright.codegen.normalise.rewrite import swap_reads
-from tilewright.dsl.expr import Array, Read, Reduce, walk
+from tilewright.codegen.normalise.rewrite import redirect
+from tilewright.dsl.expr import Array, Reduce, walk
 from tilewright.dsl.index import product
 from tilewright.dsl.reference import evaluate_arrays
 from tilewright.dsl.stages import Stage
@@ -40,5 +40,5 @@ def fold_constants(stages: list[Stage], kept: Collection[Array]) -> list[Stage]:
     needed = list(dict.fromkeys(array for stage in left for array in stage.producers if array in known))
     if not needed:
         return left
-    folded = dict(zip(needed, as_constants(needed), strict=True))
-    return [swap_reads(stage, lambda read: Read(folded.get(read.array, read.array), read.indices)) for stage in left]
+    folded: dict[Array, Array] = dict(zip(needed, as_constants(needed), strict=True))
+    return [redirect(stage, folded) for stage in left]

@@ -113,10 +113,10 @@ def _factors(reduction: Reduce) -> list[tuple[Expr, Expr]]:
 def _hoist_conditions(reduction: Reduce) -> Reduce:
     """Terms that a test of divisibility makes neutral are left out instead, so that the phase split sees the test."""
     term = reduction.term
-    if isinstance(term, Select) and reduction.kind in ("sum", "prod", "max", "min"):
-        if term.otherwise is identity(reduction.kind, term.dtype) and isinstance(term.cond, Cond):
-            where = call("and", reduction.where, term.cond)
-            return _hoist_conditions(Reduce(reduction.kind, reduction.axes, term.then, where, *reduction.operands[2:]))
+    neutral = identity(reduction.kind, term.dtype) if reduction.kind in ("sum", "prod", "max", "min") else None
+    if isinstance(term, Select) and term.otherwise is neutral and isinstance(term.cond, Cond):
+        where = call("and", reduction.where, term.cond)
+        return _hoist_conditions(Reduce(reduction.kind, reduction.axes, term.then, where, *reduction.operands[2:]))
     for factor, other in _factors(reduction):
         if isinstance(factor, Select) and isinstance(factor.cond, Cond) and constant_value(factor.otherwise) == 0:
             tests = [cond for cond in conjuncts(factor.cond) if isinstance(cond, IsZero)]

@@ -40,6 +40,11 @@ def swap_reads(stage: Stage, change: Callable[[Read], Expr]) -> Stage:
     return map_expressions(stage, lambda root: transform(root, lambda n: change(n) if isinstance(n, Read) else n))
 
 
+def redirect(stage: Stage, arrays: Mapping[Array, Array]) -> Stage:
+    """The stage reading other arrays, at the same indices."""
+    return swap_reads(stage, lambda read: Read(arrays.get(read.array, read.array), read.indices))
+
+
 def substitute_axes(stage: Stage, axes: Iterable[Axis], values: Mapping[Var, Index]) -> Stage:
     """The stage over other axes; `values` gives the old ones in terms of the new."""
     changed = map_expressions(stage, lambda expr: substitute(expr, values))

@@ -61,7 +61,7 @@ def _reuses(stage: Stage, host: Pattern) -> bool:
 def _follow(
     stage: Stage, consumers: Sequence[Stage], followers: dict[Array, list[Var]], host: Pattern
 ) -> tuple[list[Var], int] | None:
-    """The stage's axes that move with those of its consumers, and the halo along the last; None if work would repeat."""
+    """The stage's axes that move with those of its consumers, and the halo along the last; None if work repeats."""
     uses = [(c, read) for c in consumers for read in c.reads if read.array is stage.array]
     moving: list[Var] = []
     halo = 0

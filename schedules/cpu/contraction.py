@@ -88,7 +88,7 @@ class Contraction:
             return tuple(range(1, (min(-(-dim.size // lanes), most) if dim.fixed else most) + 1)) if dim else (1,)
 
         return {
-            "vectors": counts(self.vector, min(8, MAX_VECTOR_LANES // self.lanes), self.lanes),
+            "vectors": counts(self.vector, min(8 if self.deep else 4, MAX_VECTOR_LANES // self.lanes), self.lanes),
             "rows": counts(self.row, self.target.vector_registers - 4),
             "columns": counts(self.column, 4),
             "phases": tuple(range(len(self.phases) + 1)),
@@ -112,11 +112,21 @@ class Contraction:
     def fits(self, shape: Shape) -> bool:
         """Live at once: the accumulators, the vectors that they share, and one broadcast."""
         phases, taps = self.unrolled(shape)
-        shared = shape.columns * (1 + bool(phases and taps)) if self.along_pixels else size_of(phases)
-        live = math.prod(shape[:3]) * size_of(phases) + shape.vectors * shared + (1 if self.target.has_fma else 2)
+        live = math.prod(shape[:3]) * size_of(phases) + self._operands_held(shape, phases, taps)
+        live += 1 if self.target.has_fma else 2
         branches = any(phase in phases and tap not in taps for phase, tap in self._guarded)
         largest = LARGEST_BODY // 4 if self._skips else LARGEST_BODY  # each term would carry a test of its own
         return live <= self.target.vector_registers and self.body(shape) <= largest and not branches
+
+    def _operands_held(self, shape: Shape, phases: list[Dim], taps: list[Dim]) -> int:
+        """Loaded values that a later multiply-add needs again."""
+        if not self.along_pixels:
+            held = shape.vectors * size_of(phases)
+            return held + (shape.rows * shape.columns if taps and self.pattern.overlaps(self.row or self.vector) else 0)
+        shifts = 1 + any(dim.var in self.streamed.variables for dim in phases)
+        across_rows = len(taps) > 1 and (shape.columns > 1 or len(phases) > 1)  # the next row of taps reads them too
+        per_column = (taps[-1].size + shifts - 1) if across_rows else shifts
+        return shape.vectors * per_column * (shape.columns + (len(phases) > 1 and shifts > 1))
 
     def best_shape(self) -> tuple[float, Shape] | None:
         vectors, rows, *others = self.shapes().values()
@@ -175,5 +185,10 @@ def _cut(dim: Dim | None, factor: int, lanes: int = 1) -> list[tuple[int, float]
         return [(1, 1)]
     count = -(-dim.size // lanes)
     if not dim.fixed:  # whole tiles are computed, and real sizes are often small multiples of four
-        return [(factor, -(-count // factor) * (1 + (factor * lanes - 1) / (1.5 * dim.size)) * (1 if 4 % factor == 0 else 1.05))]
+        return [
+            (
+                factor,
+                -(-count // factor) * (1 + (factor * lanes - 1) / (1.5 * dim.size)) * (1 if 4 % factor == 0 else 1.05),
+            )
+        ]
     return [(factor, count // factor), *[(count % factor, 1)] * bool(count % factor)]

@@ -148,6 +148,8 @@ class _Tile:
             unrolled.insert(0, step)
         lane = tile.pop(of.vector)
         registers = [*tile.values(), *[loops[dim] for dim in phases]]
+        if of.along_pixels and of.column in tile:  # innermost, so that each broadcast serves them all and is dropped
+            registers.append(registers.pop(0))
         recipe.reorder([*tasks, *middle, *single_terms(self.pattern), *terms, *unrolled, *registers, lane])
         recipe.unroll([*unrolled, *registers])
         recipe.vectorize([lane])
