@@ -44,7 +44,7 @@ class Facts:
         self._intervals: dict[Atom, Interval] = {}
         self._proofs: dict[Index, bool] = {}
         self._inner: dict[object, Facts] = {}  # so that asking again finds their caches filled
-        self._steps = 0
+        self._steps, self._patience = 0, _PROOF_STEPS
         self._sample: Callable[[], Samples] = Samples
         self.simplified: dict[Any, Any] = {}  # the simplifier's cache
 
@@ -72,7 +72,7 @@ class Facts:
             return self._inner[cond]
         facts = self._inner[cond] = self._copy()
         facts._assumed = self._assumed.union(parts)
-        facts._sample = lambda: self._samples.where(self._samples.holds(cond))
+        facts._sample = lambda: self._samples.assume(cond)
         for part in parts:
             if isinstance(part, NonNegative | IsZero):
                 facts._learn(part.index)
@@ -93,6 +93,7 @@ class Facts:
     def _copy(self) -> Facts:
         facts = Facts()
         facts._limits, facts._relations, facts._assumed = dict(self._limits), self._relations, self._assumed
+        facts._patience = self._patience
         return facts
 
     def _learn(self, index: Index) -> None:
@@ -185,8 +186,10 @@ class Facts:
     def non_negative(self, index: Index) -> bool:
         known = self._proofs.get(index)
         if known is None:
-            self._steps = _PROOF_STEPS
+            self._steps = self._patience
             known = self._proofs[index] = self._prove(index, _PROOF_DEPTH, frozenset())
+            if self._steps < 0:  # where one search was hopeless, hundreds more tend to follow
+                self._patience = max(self._patience // 2, _PROOF_STEPS // 8)
         return known
 
     def _prove(self, goal: Index, depth: int, used: frozenset[Index]) -> bool:
@@ -201,6 +204,7 @@ class Facts:
             return False
         if self._samples.refute(goal):
             return False
+        self._steps -= 7 * self._samples.empty  # nothing prunes the search, and such a place is rarely reached
         if any(self.interval(goal - fact)[0] >= 0 for fact in self._relations if fact.variables & goal.variables):
             return True
         atom, k = max(goal.terms, key=lambda term: _rank(term[0]))

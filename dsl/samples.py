@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import zlib
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from tilewright.dsl.conditions import AllOf, Comparison, IsZero, Junction, NonNegative
+from tilewright.dsl.conditions import AllOf, Comparison, IsZero, Junction, NonNegative, conjuncts
 from tilewright.dsl.expr import Axis
 from tilewright.dsl.index import Atom, Choice, Cond, Div, Index, Max, Min, Mod, Var
 
@@ -43,6 +43,20 @@ class Samples:
 
     def where(self, kept: _Column) -> Samples:
         return Samples(dict(self._columns), self._valid & kept, self._loops)
+
+    def assume(self, cond: Cond) -> Samples:
+        """Chance rarely meets an equation, so a size that one defines is computed from it rather than drawn."""
+        met = self.where(self._valid)
+        for zero in [part.index for part in conjuncts(cond) if isinstance(part, IsZero)]:
+            for var, k in reversed(zero.terms):
+                if isinstance(var, Var) and var.is_size and var not in met._columns and zero.stride(var) in (1, -1):
+                    met._columns[var] = met._values(var.index - zero * k)
+                    met._valid = met._valid & (met._columns[var] >= 0)
+        return met.where(met.holds(cond))
+
+    @cached_property
+    def empty(self) -> bool:
+        return not self._valid.any()
 
     def refute(self, index: Index) -> bool:
         """Whether `index` is negative at some sample."""

@@ -18,6 +18,8 @@ from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
 from tilewright.runtime.targets import resolve_target
 from tilewright.schedules.file import format_schedule, parse_schedules
 
+LONGEST_SOURCE = 900  # characters: many small programs find more than a few large ones
+
 
 class Invalid(Exception):
     """The op is not a legal one, so it says nothing about the compiler."""
@@ -65,7 +67,9 @@ def traced(case):
 
 
 def draw_op(random, target):
-    return Case(*random_op(random), "", target, random.randrange(1000), random.randrange(8) == 7)
+    while len((op := random_op(random))[0]) > LONGEST_SOURCE:
+        pass
+    return Case(*op, "", target, random.randrange(1000), random.randrange(8) == 7)
 
 
 def draw_schedule(random, case):
