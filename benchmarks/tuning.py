@@ -52,7 +52,8 @@ def _best_of(strategy: str, call: Call, trials: int, seed: int, worker: Worker) 
     candidates = itertools.chain([search.propose()], iter(lambda: _STRATEGIES[strategy](search), None))
     for pick, directives in itertools.islice(filter(None, candidates), trials):
         (outcome,) = _run(worker, task, unit.job(directives))
-        unit.record(pick, replace(outcome, kernel=None))
+        outcome = unit.scaled(pick, replace(outcome, kernel=None))
+        unit.record(pick, outcome)
         results.append((outcome.seconds, directives))
     finalists = [directives for _, directives in sorted(results, key=lambda result: result[0])[:_FINALISTS]]
     outcomes = _run(worker, task, Job(None, tuple(finalists), 0.5))
@@ -96,7 +97,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="for search")
     parser.add_argument("--budgets", type=float, nargs=2, default=(60, 600), metavar="SECONDS", help="for budget")
     arguments = parser.parse_args()
-    three = "deconv_aligned", "deconv_unaligned", "conv_pointwise"
+    three = "deconv_aligned", "conv_pointwise", "conv_depthwise"
     names = arguments.rows or (three if arguments.question == "search" else None)
     rows = [row for row in listed_rows() if (row.name in names if names else row.set == "core")]
     calls = {row: call_of(row, data_of(row)) for row in rows}

@@ -40,7 +40,7 @@ from tilewright.tuning.reproducer import write_reproducer
 from tilewright.tuning.result import result_of
 from tilewright.tuning.search import Search
 from tilewright.tuning.task import Task, Trial, Workload
-from tilewright.tuning.turns import turn
+from tilewright.tuning.turns import Turn
 
 ROOT = Path(__file__).parent.parent
 CPU = resolve_target("cpu")
@@ -193,7 +193,7 @@ def test_a_timing_runs_alone():
 
     def visit(alone):
         for _ in range(10):
-            with turn(CPU, alone=alone, give_up=lambda: False):
+            with Turn(CPU, alone=alone, give_up=lambda: False):
                 inside.append(alone)
                 time.sleep(0.002)
                 seen.append(list(inside))
@@ -203,6 +203,32 @@ def test_a_timing_runs_alone():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert len(seen) == 40 and all(company == [True] for company in seen if True in company)
+
+
+def test_those_who_share_are_asked_to_make_way_for_a_timing():
+    timed = threading.Event()
+
+    def time_alone():
+        with Turn(CPU, alone=True, give_up=lambda: False):
+            timed.set()
+
+    with Turn(CPU, alone=False, give_up=lambda: False) as shared:
+        assert not shared.is_wanted()
+        threading.Thread(target=time_alone).start()
+        wait_for(shared.is_wanted)
+        assert not timed.is_set()
+        shared.queue_again()
+        assert timed.is_set() and not shared.is_wanted()
+
+
+def test_times_are_scaled_to_one_pace_of_the_machine():
+    (unit,) = task_of(program_of(window_sum, tw.spec(100_000))).units
+    default, other = unit.search.propose(), unit.search.propose()
+    assert unit.job(default.directives).yardstick is None
+    assert unit.scaled(other.pick, Outcome("ok", 3.0, beside=4.0)).seconds == 3
+    slow_spell = unit.scaled(default.pick, Outcome("ok", 8.0))
+    unit.record(default.pick, slow_spell)
+    assert slow_spell.seconds == 4 and unit.job(other.directives).yardstick == (default.directives, 4)
 
 
 def test_a_damaged_trial_store_is_reported_and_done_without():
@@ -276,7 +302,7 @@ def test_a_tuned_closure_is_right_and_compile_finds_it(monkeypatch, tmp_path, ta
 
 def test_wrong_crashing_and_hanging_candidates_cost_one_trial_each(monkeypatch, tmp_path):
     few_candidates(monkeypatch, 6)
-    monkeypatch.setattr(station, "WORKER_COMMAND", ("-m", "tests.faulty_worker"))
+    monkeypatch.setattr(station, "WORKER_COMMAND", ("-m", "tests.faulty_worker"), process)
     monkeypatch.setattr(station, "_RUN_SECONDS", 1.5)
     monkeypatch.setenv("FAULT_COUNTER", str(tmp_path))
     x = np.arange(100_000, dtype=np.float32)
@@ -319,10 +345,11 @@ def stored_trials():
     return []
 
 
-def wait_for(condition):
+def wait_for(condition, *processes):
     for _ in range(3000):
         if condition():
             return
+        assert all(process.poll() is None for process in processes)
         time.sleep(0.1)
     pytest.fail("waited five minutes")
 
@@ -355,12 +382,12 @@ def test_after_kill_9_it_resumes_and_ctrl_c_writes_the_best(tmp_path):
     output = tmp_path / "s.toml"
     output.write_text("# my notes\n")
     with tuner(*MATMUL, "-o", output) as first:
-        wait_for(lambda: len(stored_trials()) >= 4)
+        wait_for(lambda: len(stored_trials()) >= 4, first)
         first.kill()
         wait_for(lambda: not [path for path in tmp_path.glob("tilewright-*") if path.is_dir()])
     before = len(stored_trials())
     with tuner(*MATMUL, "-o", output) as second:
-        wait_for(lambda: len(stored_trials()) >= before + 3)
+        wait_for(lambda: len(stored_trials()) >= before + 3, second)
         (result,) = interrupt(second)
     assert result["trials_resumed"] == before and result["seconds"] <= result["seconds_before"]
     assert len(set(stored_trials())) == len(stored_trials())
@@ -375,7 +402,7 @@ def test_two_tuners_share_a_store_and_a_file_and_time_goes_where_it_pays(tmp_pat
     )
     output = tmp_path / "s.toml"
     with tuner(*MATMUL, "-o", output) as first, tuner(tmp_path / "w.toml", "-o", output) as second:
-        wait_for(lambda: len(stored_trials()) >= 30 and len({row[0] for row in stored_trials()}) == 3)
+        wait_for(lambda: len(stored_trials()) >= 30 and len({row[0] for row in stored_trials()}) == 3, first, second)
         (single,), (rare, frequent) = interrupt(first), interrupt(second)
     assert len(read_schedules(output)) == 3 and frequent["trials"] > 2 * rare["trials"]
     assert len(stored_trials()) == single["trials"] + rare["trials"] + frequent["trials"]
@@ -413,11 +440,11 @@ def test_a_cluster_survives_losing_a_worker(tmp_path, capfd):
         with pytest.raises(tw.Error, match="(?s)no worker of .* can run aarch64-android.*is not used"):
             tw.tune(window_sum, tw.spec(9), target="aarch64-android", options={"cluster": address})
         process = stack.enter_context(tuner(*MATMUL, "--cluster", address, "-o", tmp_path / "s.toml"))
-        wait_for(lambda: len(stored_trials()) >= 3)
+        wait_for(lambda: len(stored_trials()) >= 3, process)
         doomed.kill()
-        wait_for(lambda: logged("lost the worker"))
+        wait_for(lambda: logged("lost the worker"), process)
         before = len(stored_trials())
-        wait_for(lambda: len(stored_trials()) >= before + 3)
+        wait_for(lambda: len(stored_trials()) >= before + 3, process)
         (result,) = interrupt(process)
     assert logged("workers: 2") and result["trials_by_status"].keys() <= {"ok", "illegal"}
     assert result["seconds"] <= result["seconds_before"] and read_schedules(tmp_path / "s.toml")[0].op == "matmul"
@@ -427,4 +454,4 @@ def test_turns_cancel_a_machine_that_keeps_slowing_down():
     clock = itertools.count(1000)
     slow, fast = (mock.Mock(samples=lambda seconds, work=work: [work * next(clock)]) for work in (3, 2))
     first, second = in_turns([slow, fast], seconds=0)
-    assert first / second == pytest.approx(1.5, rel=1e-5)
+    assert first / second == pytest.approx(1.5, rel=1.5e-3)

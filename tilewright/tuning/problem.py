@@ -20,6 +20,7 @@ from tilewright.schedules.directives import StageDirectives
 # "illegal" is a schedule that the compiler refused, as it should. Those in FAULTS show a bug in the compiler.
 Status: TypeAlias = Literal["ok", "illegal", "timeout", "wrong", "crashed"]
 FAULTS = ("wrong", "crashed")
+DROPPED = "dropped"  # a worker's answer to a step that it was told to abandon
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ class Parcel(NamedTuple):
 
 
 class Yardstick(NamedTuple):
-    """A schedule of known time. It is timed beside a candidate, to cancel the drift in the machine's speed."""
+    """A schedule that is timed beside a candidate, to cancel the drift in the machine's speed."""
 
     directives: StageDirectives
-    seconds: float
+    seconds: float | None  # None until it has been timed
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Outcome:
     seconds: float = math.inf
     message: str = ""
     compile_seconds: float = 0.0
+    beside: float | None = None  # the yardstick's time, if `seconds` could not yet be scaled by it
     kernel: bytes | None = None  # only of those that may yet win
 
 

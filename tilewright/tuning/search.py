@@ -127,7 +127,12 @@ class Search:
         space, choices = self._sketches[parent.sketch].space, dict(parent.choices)
         free = [name for name, values in space.items() if len(values) > 1]
         for name in self._random.sample(free, min(len(free), self._random.choice((1, 1, 2, 2, 3)))):
-            choices[name] = self._random.choice([value for value in space[name] if value != choices[name]])
+            values, now = space[name], choices[name]
+            others = [value for value in values if value != now]
+            # Time changes smoothly with most numbers, so near ones are the better bet.
+            is_ordered = isinstance(now, int) and now in values
+            odds = [abs(values.index(value) - values.index(now)) ** -1.5 for value in others] if is_ordered else None
+            (choices[name],) = self._random.choices(others, odds)
         return Pick(parent.sketch, choices)
 
     def _features(self, pick: Pick) -> list[float]:

@@ -22,7 +22,7 @@ from tilewright.tuning.search import Candidate
 from tilewright.tuning.station import Aborted, Site, Station, StationLost
 from tilewright.tuning.store import Store
 from tilewright.tuning.task import TRIAL_SECONDS, Task, Trial, Unit
-from tilewright.tuning.turns import turn
+from tilewright.tuning.turns import Turn
 
 _TICK_SECONDS = 0.2
 _PLAY_OFF_SHARE, _PLAY_OFF_LEAST, _PLAY_OFF_MOST = 0.04, 0.25, 4.0
@@ -46,7 +46,6 @@ class Session:
         self._running: dict[Future[list[Outcome]], tuple[Station, _Errand, float]] = {}
         self._postponed: list[tuple[Task, Unit, Candidate]] = []
         self._durations: list[float] = []
-        self._started_up: set[Station] = set()
         self._reported: Counter[Task] = Counter()
         self._results: dict[Task, Result] = {}
         share = _PLAY_OFF_SHARE * budget / len(tasks)
@@ -108,7 +107,7 @@ class Session:
         try:
             while time.monotonic() < end():
                 # This thread's work would disturb a timing as much as a compile does.
-                with turn(self._tasks[0].target, alone=False, give_up=lambda: time.monotonic() > end()):
+                with Turn(self._tasks[0].target, alone=False, give_up=lambda: time.monotonic() > end()):
                     self._collect()
                     while self._idle and (errand := next_errand()):
                         station = self._idle.pop()
@@ -141,12 +140,11 @@ class Session:
                 self._progress.warn(str(reason))
             except Aborted:
                 errand.undo()
-                self._idle.insert(0, station)  # last to be used, since its worker has to start again
+                self._idle.insert(0, station)  # last to be used, since its worker may have to start again
             else:
                 self._idle.append(station)
                 spent = time.monotonic() - start
-                self._durations += [spent] if station in self._started_up else []
-                self._started_up.add(station)
+                self._durations.append(spent)
                 errand.done(outcomes, spent)
 
     def _next_trial(self, end: float) -> _Errand | None:
@@ -154,8 +152,6 @@ class Session:
             if task.unmeasured:
                 return self._rival_errand(task, task.unmeasured.pop(0))
         left = end - time.monotonic()
-        if self._durations and statistics.median(self._durations) > left:
-            return None  # it would be cut off, and its worker with it
         if self._postponed:
             return self._trial_errand(*self._postponed.pop())
         for task, unit in sorted(self._units(), key=self._urgency(), reverse=True):
@@ -186,6 +182,13 @@ class Session:
             whole.search.claim(pick) if whole and pick and whole.search.directives(pick) == rival.directives else None
         )
 
+        job = Job(
+            None,
+            (rival.directives,),
+            TRIAL_SECONDS,
+            yardstick=whole.job(rival.directives).yardstick if whole and candidate else None,
+        )
+
         def done(outcomes: list[Outcome], spent: float) -> None:
             (outcome,) = outcomes
             task.compile_seconds = outcome.compile_seconds or task.compile_seconds
@@ -200,7 +203,7 @@ class Session:
             else:
                 self._report_fault(task, None, rival.directives, outcome)
 
-        return _Errand(task, Job(None, (rival.directives,), TRIAL_SECONDS), done, lambda: task.unmeasured.append(rival))
+        return _Errand(task, job, done, lambda: task.unmeasured.append(rival))
 
     def _trial_errand(self, task: Task, unit: Unit, candidate: Candidate) -> _Errand:
         def done(outcomes: list[Outcome], spent: float) -> None:
@@ -221,6 +224,7 @@ class Session:
             task.keep(Trial(candidate.directives, {unit.name: candidate.pick}, outcome))
 
     def _finish_trial(self, task: Task, unit: Unit, candidate: Candidate, outcome: Outcome) -> None:
+        outcome = unit.scaled(candidate.pick, outcome)
         self._store.add(task.subject_key(unit, self._site.hardware), candidate.pick, outcome)
         self._record(task, unit, candidate, outcome)
         self._report_fault(task, unit.stage, candidate.directives, outcome)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 import shutil
@@ -24,14 +23,14 @@ from tilewright.dsl.errors import Error
 from tilewright.runtime.cpus import why_not_runnable
 from tilewright.runtime.support import thread_count
 from tilewright.runtime.targets import CpuTarget, Target
-from tilewright.tuning.problem import Job, Outcome, Parcel
+from tilewright.tuning.problem import DROPPED, Job, Outcome, Parcel
 from tilewright.tuning.roofline import describe_hardware
-from tilewright.tuning.turns import is_gpu, turn
+from tilewright.tuning.turns import Turn, is_gpu
 
 # A new interpreter that imports no `__main__`: the user's script needs no guard, and OpenCL survives no fork.
 WORKER_COMMAND = ("-P", "-m", "tilewright.tuning.worker")
 _MOST_WORKERS = 12
-_SLICE_SECONDS = 0.1
+_SLICE_SECONDS = 0.015
 _BRIEF_SECONDS = 0.5
 _LONGEST_RUN_SECONDS = 15.0
 _RUN_SECONDS = 3.0  # beyond what the kernel's own time explains
@@ -109,27 +108,44 @@ class LocalStation:
         ending = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         return f"the worker ended ({ending}) {self._log.read()[-600:].decode(errors='replace')}".strip()
 
-    def _ask(self, step: str, *arguments: Any, limit: float | None = None) -> Any:
+    def _wait(self, step: str, limit: float | None, shared: Turn | None) -> None:
+        """Time is counted in slices, since the clock runs on while the worker or the tuner is suspended."""
+        waited = since_abort = 0.0
+        while not self._connection.poll(_SLICE_SECONDS):
+            waited += _SLICE_SECONDS
+            if self._aborted.is_set():  # a worker that drops its job by itself stays warm for the next
+                since_abort += _SLICE_SECONDS
+                self._process.send_signal(signal.SIGUSR1)
+            elif shared and shared.is_wanted():
+                self._process.send_signal(signal.SIGSTOP)
+                try:
+                    shared.queue_again()
+                finally:
+                    self._process.send_signal(signal.SIGCONT)
+            if since_abort > _BRIEF_SECONDS or limit and waited > limit:
+                self._process.kill()
+                self._process.wait()
+                timeout = Outcome("timeout", message=f"no answer to '{step}' in {waited:.0f} s")
+                raise Aborted if since_abort else _Failed(timeout)
+
+    def _ask(self, step: str, *arguments: Any, limit: float | None = None, shared: Turn | None = None) -> Any:
+        """While others need the `shared` hardware for a timing, the worker is paused."""
         if self._aborted.is_set():
             raise Aborted
         try:
             self._connection.send((step, arguments))
-            for waited in itertools.count():  # not read off the clock, which runs on while the tuner is suspended
-                if self._connection.poll(_SLICE_SECONDS):
-                    break
-                if self._aborted.is_set() or limit and waited * _SLICE_SECONDS > limit:
-                    self._process.kill()
-                    self._process.wait()
-                    timeout = Outcome("timeout", message=f"no answer to '{step}' in {limit or 0:.0f} s")
-                    raise Aborted if self._aborted.is_set() else _Failed(timeout)
+            self._wait(step, limit, shared)
             answer = self._connection.recv()
         except (EOFError, OSError):
             words = self._last_words()
-            if self._process.returncode == -signal.SIGINT or "KeyboardInterrupt" in words:  # while it was starting
+            # A worker that is still starting has no handlers for these signals.
+            if self._process.returncode in (-signal.SIGINT, -signal.SIGUSR1) or "KeyboardInterrupt" in words:
                 raise Aborted from None
             raise _Failed(Outcome("crashed", message=words)) from None
         if isinstance(answer, Error):
             raise answer
+        if answer == DROPPED:
+            raise Aborted
         return answer
 
     def _revive(self) -> None:
@@ -138,9 +154,9 @@ class LocalStation:
             self.close()
             self._start()
 
-    def _turn(self, *, alone: bool, patience: float | None) -> contextlib.AbstractContextManager[None]:
+    def _turn(self, *, alone: bool, patience: float | None) -> Turn:
         until = time.monotonic() + (patience or math.inf)
-        return turn(self._target, alone=alone, give_up=lambda: self._aborted.is_set() or time.monotonic() > until)
+        return Turn(self._target, alone=alone, give_up=lambda: self._aborted.is_set() or time.monotonic() > until)
 
     def run(self, parcel: Parcel, job: Job) -> list[Outcome]:
         self._revive()
@@ -150,14 +166,13 @@ class LocalStation:
         # A play-off is fair even beside another tuner, so it does not spend the end of the budget waiting.
         patience = _BRIEF_SECONDS if count > 1 else None
         try:
-            with contextlib.ExitStack() as sharing:
-                if not is_gpu(self._target):  # compiling does not disturb a GPU
-                    sharing.enter_context(self._turn(alone=False, patience=patience))
-                self._set_up(parcel, job)
-                self._ask("compile", limit=job.compile_limit)
-                if is_gpu(self._target):
-                    sharing.enter_context(self._turn(alone=False, patience=patience))
-                self._ask("check", limit=run_limit)
+            # Compiling does not disturb a GPU; and stopping a process does not stop its work on one.
+            on_gpu = is_gpu(self._target)
+            with contextlib.nullcontext() if on_gpu else self._turn(alone=False, patience=patience) as shared:
+                self._set_up(parcel, job, shared)
+                self._ask("compile", limit=job.compile_limit, shared=shared)
+            with self._turn(alone=False, patience=patience) as shared:
+                self._ask("check", limit=run_limit, shared=None if on_gpu else shared)
             with self._turn(alone=True, patience=patience):
                 self._ask("time", limit=run_limit and run_limit + job.seconds)
                 outcomes: list[Outcome] = self._ask("finish")
@@ -165,9 +180,9 @@ class LocalStation:
         except _Failed as failure:
             return [failure.args[0]] * count
 
-    def _set_up(self, parcel: Parcel, job: Job) -> None:
+    def _set_up(self, parcel: Parcel, job: Job, shared: Turn | None) -> None:
         try:
-            self._ask("start", Parcel(parcel.key, b"") if parcel.key in self._known else parcel, job)
+            self._ask("start", Parcel(parcel.key, b"") if parcel.key in self._known else parcel, job, shared=shared)
         except _Failed as failure:
             raise Error(f"cannot set up the trials: {failure.args[0].message}") from None
         self._known.add(parcel.key)

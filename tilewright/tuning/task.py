@@ -9,7 +9,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, Yardstick, 
 from tilewright.tuning.search import Search
 
 TRIAL_SECONDS = 0.03
-_SLOW_COMPILE = 8  # times the usual; nothing can be timed while a compile drags on
+_SLOW_COMPILE = 8  # times the usual
 _LEAST_COMPILE_LIMIT, _FIRST_COMPILE_LIMIT = 5.0, 60.0
 _USEFUL_YARDSTICK = 5  # times the best; a slower one would take up most of a trial
 _NEIGHBOURS = 3
@@ -68,6 +68,7 @@ class Unit:
     spent: float = 0.0
     running: int = 0
     exhausted: bool = False
+    pace: float | None = None  # the time that the default schedule is taken to have; all others are scaled to it
 
     @property
     def name(self) -> str:
@@ -83,12 +84,22 @@ class Unit:
         limit = (
             max(_SLOW_COMPILE * statistics.median(compiles), _LEAST_COMPILE_LIMIT) if compiles else _FIRST_COMPILE_LIMIT
         )
-        known = next((each.seconds for pick, each in self.trials if pick == self.search.default), math.inf)
-        default = self.search.directives(self.search.default) if known < _USEFUL_YARDSTICK * self.best else None
-        yardstick = Yardstick(default, known) if default else None
+        default = self.search.directives(self.search.default)
+        is_useful = self.pace is None or self.pace < _USEFUL_YARDSTICK * self.best
+        yardstick = Yardstick(default, self.pace) if default and default != directives and is_useful else None
         return Job(self.stage, (directives,), TRIAL_SECONDS, self.best, limit, yardstick)
 
+    def scaled(self, pick: Pick, outcome: Outcome) -> Outcome:
+        beside = outcome.seconds if pick == self.search.default else outcome.beside
+        if not beside or outcome.status != "ok":
+            return outcome
+        self.pace = self.pace or beside
+        return replace(outcome, seconds=outcome.seconds * self.pace / beside, beside=None)
+
     def record(self, pick: Pick, outcome: Outcome) -> None:
+        """`outcome` has been scaled."""
+        if pick == self.search.default:
+            self.pace = outcome.seconds
         self.trials.append((pick, outcome))
         self.search.learn(pick, outcome.seconds)
 
@@ -217,9 +228,9 @@ class Task:
 
     def start_seconds(self, unit: Unit) -> float:
         """The time that a unit, which has had a successful trial, started from."""
-        if unit.stage is None and self.incumbents:
-            return min(rival.outcome.seconds for rival in self.incumbents)
-        return next(outcome.seconds for _, outcome in unit.trials if outcome.status == "ok")
+        working = [(pick, outcome.seconds) for pick, outcome in unit.trials if outcome.status == "ok"]
+        start = self.fallback.picks.get(unit.name, unit.search.default)
+        return next((seconds for pick, seconds in working if pick == start), working[0][1])
 
     @property
     def speedup(self) -> float | None:

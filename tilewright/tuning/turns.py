@@ -11,7 +11,8 @@ import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import BinaryIO
 
 from tilewright.runtime.targets import OpenClTarget, Target
 
@@ -23,27 +24,46 @@ def is_gpu(target: Target) -> bool:
     return isinstance(target, OpenClTarget) and target.is_gpu
 
 
-def _acquire(file: int, mode: int, give_up: Callable[[], bool]) -> None:
-    for _ in range(int(_PATIENCE_SECONDS / _POLL_SECONDS)):
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(file, mode | fcntl.LOCK_NB)
-        if give_up():
-            break
-        time.sleep(_POLL_SECONDS)
-    return None
+class Turn:
+    """A place on the hardware that runs `target`. Once `give_up` is true, it is taken without waiting.
+
+    Whoever waits for the room holds the gate. That keeps newcomers out, and tells those inside to make way.
+    """
+
+    def __init__(self, target: Target, *, alone: bool, give_up: Callable[[], bool]) -> None:
+        hardware = hashlib.sha256(target.name.encode()).hexdigest()[:8] if is_gpu(target) else "cpu"
+        self._stem = os.path.join(tempfile.gettempdir(), f"tilewright-{os.getuid()}-{hardware}")
+        self._mode, self._give_up = fcntl.LOCK_EX if alone else fcntl.LOCK_SH, give_up
+
+    def __enter__(self) -> Turn:
+        with contextlib.ExitStack() as files:
+            self._gate, self._room = (files.enter_context(open(f"{self._stem}.{n}", "a+b")) for n in ("gate", "lock"))
+            self.queue_again()
+            self._files = files.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._files.close()
+
+    def is_wanted(self) -> bool:
+        """Whether somebody is waiting for this place."""
+        is_free = _try(self._gate, fcntl.LOCK_SH)
+        fcntl.flock(self._gate, fcntl.LOCK_UN)
+        return not is_free
+
+    def queue_again(self) -> None:
+        fcntl.flock(self._room, fcntl.LOCK_UN)
+        for file, mode in (self._gate, fcntl.LOCK_EX), (self._room, self._mode):
+            for _ in range(int(_PATIENCE_SECONDS / _POLL_SECONDS)):
+                if _try(file, mode) or self._give_up():
+                    break
+                time.sleep(_POLL_SECONDS)
+        fcntl.flock(self._gate, fcntl.LOCK_UN)
 
 
-@contextlib.contextmanager
-def turn(target: Target, *, alone: bool, give_up: Callable[[], bool]) -> Iterator[None]:
-    """Wait for the hardware that runs `target`. Once `give_up` is true, go ahead without waiting."""
-    hardware = hashlib.sha256(target.name.encode()).hexdigest()[:8] if is_gpu(target) else "cpu"
-    stem = os.path.join(tempfile.gettempdir(), f"tilewright-{os.getuid()}-{hardware}")
-    with contextlib.ExitStack() as stack:
-        gate, room = (os.open(f"{stem}.{name}", os.O_RDONLY | os.O_CREAT, 0o600) for name in ("gate", "lock"))
-        stack.callback(os.close, gate)
-        stack.callback(os.close, room)
-        # Whoever waits for the room holds the gate, so that a stream of sharers cannot keep a timing out for ever.
-        _acquire(gate, fcntl.LOCK_EX, give_up)
-        _acquire(room, fcntl.LOCK_EX if alone else fcntl.LOCK_SH, give_up)
-        fcntl.flock(gate, fcntl.LOCK_UN)
-        yield
+def _try(file: BinaryIO, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

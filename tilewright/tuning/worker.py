@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import os
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from tilewright.compiler import compile_program
 from tilewright.dsl.errors import Error
@@ -31,10 +33,11 @@ from tilewright.tuning import roofline
 from tilewright.tuning.exam import Exam
 from tilewright.tuning.isolate import isolate
 from tilewright.tuning.measure import TURN_SECONDS, Stopwatch, in_turns
-from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, unpack_problem
+from tilewright.tuning.problem import DROPPED, Job, Outcome, Parcel, Problem, unpack_problem
 
 _HOPELESS = 1.5  # times the best so far
 _CONTENDER = 1.2
+_PR_SET_PDEATHSIG = 1
 
 
 class Worker:
@@ -60,10 +63,6 @@ class Worker:
         self._precision = self._problems[parcel.key].precision
         self._job, self._kernels = job, {}
         self._outcomes = [Outcome("ok")] * len(job.entrants)
-        if job.yardstick and not self._yardstick:
-            kernel = compile_program(self._program, self._target, job.yardstick.directives, "tuner", self._precision)
-            self._yardstick.append(self._exam.stopwatch(kernel))
-            self._yardstick[0].sample()
 
     @contextlib.contextmanager
     def _attempt(self, position: int) -> Iterator[None]:
@@ -91,6 +90,10 @@ class Worker:
                 )
                 prepare(self._kernels[position])
                 self._outcomes[position] = Outcome("ok", compile_seconds=time.perf_counter() - start)
+        if self._job.yardstick and not self._yardstick:  # last, when another worker may have cached it
+            kernel = compile_program(self._program, self._target, self._job.yardstick.directives, "", self._precision)
+            self._yardstick.append(self._exam.stopwatch(kernel))
+            self._yardstick[0].sample()
 
     def check(self) -> None:
         for position, kernel in list(self._kernels.items()):
@@ -98,23 +101,29 @@ class Worker:
                 if mistake := self._exam.mistake(kernel):
                     self._fail(position, Outcome("wrong", message=mistake))
 
-    def _score(self, candidate: Stopwatch) -> float:
-        """A glance is enough for a candidate that is far behind."""
+    def _score(self, candidate: Stopwatch) -> tuple[float, float | None]:
+        """Its seconds, and the yardstick's if they are not yet accounted for."""
         job = self._job
         watches = [candidate, *self._yardstick] if job.yardstick else [candidate]
+        known = job.yardstick and job.yardstick.seconds
 
-        def scaled(times: list[float]) -> float:
-            return times[0] / times[1] * job.yardstick.seconds if job.yardstick else times[0]
+        def scaled(own: float, beside: float | None = None) -> tuple[float, float | None]:
+            return (own / beside * known, None) if beside and known else (own, beside)
 
-        glance = scaled([min(watch.samples(TURN_SECONDS)) for watch in watches])
-        return glance if glance > _HOPELESS * job.to_beat else scaled(in_turns(watches, job.seconds))
+        glance = scaled(*[min(watch.samples(TURN_SECONDS)) for watch in watches])
+        return glance if glance[0] > _HOPELESS * job.to_beat else scaled(*in_turns(watches, job.seconds))
 
     def time(self) -> None:
         watches = [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
-        times = in_turns(watches, self._job.seconds) if len(watches) > 1 else map(self._score, watches)
-        for position, seconds in zip(self._kernels, times, strict=True):
-            self._outcomes[position] = replace(self._outcomes[position], seconds=seconds)
-        if len(watches) > 1:  # a race may show only now, with every core free
+        is_play_off = len(watches) > 1
+        scores = (
+            [(each, None) for each in in_turns(watches, self._job.seconds)]
+            if is_play_off
+            else map(self._score, watches)
+        )
+        for position, (seconds, beside) in zip(self._kernels, scores, strict=True):
+            self._outcomes[position] = replace(self._outcomes[position], seconds=seconds, beside=beside)
+        if is_play_off:  # a race may show only now, with every core free
             self.check()
 
     def finish(self) -> list[Outcome]:
@@ -130,6 +139,29 @@ class Worker:
         return roofline.fma_rate(self._target, threads), roofline.copy_rate(self._target, threads, footprint)
 
 
+class _Dropped(BaseException):
+    """Raised into a compile that is no longer wanted."""
+
+
+def _drop(*_: object) -> None:
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    raise _Dropped
+
+
+def _answer(worker: Worker, step: str, arguments: tuple[Any, ...]) -> Any:
+    try:
+        try:
+            if step == "compile":
+                signal.signal(signal.SIGUSR1, _drop)
+            return getattr(worker, step)(*arguments)
+        finally:
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    except _Dropped:
+        return DROPPED
+    except Error as error:
+        return error
+
+
 def _leave_with(parent: int, folder: Path) -> None:
     """After a `kill -9` of the tuner, nobody else would stop a kernel that hangs, or clear up."""
     while os.getppid() == parent:
@@ -141,6 +173,9 @@ def _leave_with(parent: int, folder: Path) -> None:
 def serve(kind: type[Worker] = Worker) -> None:
     """Answer each request with its result, or with the Error that it raised."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the tuner still needs its workers after a Ctrl-C
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if sys.platform == "linux":  # the tuner may be killed while it has this process paused
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
     descriptor, parent, target, folder = sys.argv[1:]
     watchdog = threading.Thread(target=_leave_with, args=(int(parent), Path(folder)), daemon=True)
     watchdog.start()
@@ -148,12 +183,7 @@ def serve(kind: type[Worker] = Worker) -> None:
     connection, worker = Connection(int(descriptor)), kind(target, Path(folder))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            step, arguments = connection.recv()
-            try:
-                answer = getattr(worker, step)(*arguments)
-            except Error as error:
-                answer = error
-            connection.send(answer)
+            connection.send(_answer(worker, *connection.recv()))
     watchdog.join()
 
 
