@@ -17,10 +17,11 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.gpu.tiles import Tile
-from tilewright.codegen.lower.indices import ONE_LANE, pick
+from tilewright.codegen.lower.indices import ONE_LANE
 from tilewright.codegen.lower.loops import Loop
 from tilewright.codegen.lower.nest import Assign, Nest, Packed, Special, nodes
 from tilewright.codegen.lower.plan import Plan
+from tilewright.codegen.lower.shuffles import pick
 from tilewright.dsl.conditions import TRUE, conjuncts
 from tilewright.dsl.dtypes import FLOAT16, FLOAT32, UINT32
 from tilewright.dsl.errors import ScheduleError

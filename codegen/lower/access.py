@@ -17,9 +17,9 @@ from tilewright.codegen.lower.indices import (
     known_multiple,
     lanewise,
     logic,
-    pick,
     spread,
 )
+from tilewright.codegen.lower.shuffles import Lane, pick, pick_together
 from tilewright.codegen.lower.storage import Storage
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, comparisons, conjuncts, inside, non_negative, within
 from tilewright.dsl.dtypes import BOOL, INT32, INT64
@@ -30,8 +30,6 @@ from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
 from tilewright.runtime.targets import CACHE_LINE, CpuTarget, Target
 
-_Lane = tuple[Expr, int]
-
 
 @dataclass
 class _Waiting:
@@ -40,10 +38,10 @@ class _Waiting:
     storage: Storage
     base: Index
     facts: Facts
-    elements: dict[int, tuple[_Lane, _Lane]] = field(default_factory=dict)  # value and mask, by displacement
+    elements: dict[int, tuple[Lane, Lane]] = field(default_factory=dict)  # value and mask, by displacement
 
 
-def _lane(value: Expr, lane: int) -> _Lane:
+def _lane(value: Expr, lane: int) -> Lane:
     return value, lane if value.lanes > 1 else 0
 
 
@@ -148,7 +146,7 @@ class Accesses:
             rows.setdefault(tuple(lanes.tables[var][lane] for var in deciding), []).append(lane)
         if len(rows) > max(lanes.count // 3, 1):
             return None
-        found: dict[int, _Lane] = {}
+        found: dict[int, Lane] = {}
         for row, members in rows.items():
             fixed = dict(zip(deciding, map(as_index, row), strict=True))
             value = self.load(storage, [substitute_index(index, fixed) for index in at], facts, lanes.pick(members))
@@ -175,7 +173,7 @@ class Accesses:
         gathers = isinstance(self.target, CpuTarget) and self.target.has_masks(4) and storage.buffer.dtype.itemsize >= 4
         if len(windows) > 8 and gathers and storage.buffer.memory != "private":
             return None
-        found: dict[int, _Lane] = {}
+        found: dict[int, Lane] = {}
         for window in windows:
             mask = uniform
             if changing is not TRUE:
@@ -271,18 +269,21 @@ class Accesses:
             return
         storage, offsets = waiting.storage, sorted(waiting.elements)
         gaps_allowed = isinstance(self.target, CpuTarget) and "avx512bw" in self.target.features
+        pieces: list[range] = []
         while offsets:
             held = [offset for offset in offsets[: self._width(storage)] if offset < offsets[0] + self._width(storage)]
             run = [offset for lane, offset in enumerate(held) if offset == held[0] + lane]
             if not gaps_allowed or len(run) > 3 or len(held) < 4 or storage.buffer.memory == "private":
                 held = run
             offsets = offsets[len(held) :]
-            elements = [waiting.elements.get(offset) for offset in range(held[0], held[-1] + 1)]
+            pieces.append(range(held[0], held[-1] + 1))
+        contents = [[waiting.elements.get(offset) for offset in piece] for piece in pieces]
+        values = pick_together([[element and element[0] for element in elements] for elements in contents])
+        for piece, elements, value in zip(pieces, contents, values, strict=True):
             masks = [element[1] if element else (FALSE, 0) for element in elements]
             fixed = all(mask in (TRUE, FALSE) for mask, _ in masks)
             mask = constant_vector([mask is TRUE for mask, _ in masks], BOOL) if fixed else pick(masks)
-            value = pick([element[0] if element else None for element in elements])
-            self._store(self.address(storage, waiting.base, held[0], waiting.facts), value, mask)
+            self._store(self.address(storage, waiting.base, piece.start, waiting.facts), value, mask)
 
 
 def _is_dense(table: Sequence[int]) -> bool:

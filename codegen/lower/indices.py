@@ -90,29 +90,6 @@ def choose(cond: Expr, then: Expr, otherwise: Expr) -> Expr:
     return Select(cond, ir.splat(then, lanes), ir.splat(otherwise, lanes))
 
 
-def pick(sources: Sequence[tuple[Expr, int] | None]) -> Expr:
-    """A vector made of the given lanes of values, looking through earlier shuffles. None is any value."""
-    starts: dict[Expr, int] = {}
-    picks: list[int] = []
-    for source in sources:
-        while source and isinstance(source[0], ir.Shuffle):
-            shuffle, lane = source
-            source, position = None, shuffle.picks[lane]  # type: ignore[attr-defined]
-            for operand in shuffle.operands if position >= 0 else ():
-                if position < operand.lanes:
-                    source = operand, position
-                    break
-                position -= operand.lanes
-        if source is None:
-            picks.append(-1)
-        else:
-            picks.append(starts.setdefault(source[0], sum(value.lanes for value in starts)) + source[1])
-    only = next(iter(starts))
-    if len(starts) == 1 and only.lanes == len(picks) and all(p in (-1, lane) for lane, p in enumerate(picks)):
-        return only
-    return ir.Shuffle(tuple(starts), tuple(picks))
-
-
 class Speller:
     """Knows the value of each size and loop counter. With `narrow`, scalars use 32 bits wherever bounds allow."""
 

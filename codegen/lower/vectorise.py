@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.codegen import ir
 from tilewright.codegen.lower.access import Accesses
-from tilewright.codegen.lower.indices import ONE_LANE, Lanes, Speller, choose, lanewise, logic, pick, spread
+from tilewright.codegen.lower.indices import ONE_LANE, Lanes, Speller, choose, lanewise, logic, spread
 from tilewright.codegen.lower.nest import Assign, Declare, Hint, Nest, Repeat, Special, When, nodes
+from tilewright.codegen.lower.shuffles import pick
 from tilewright.codegen.lower.storage import Memory
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, conjuncts, negate
 from tilewright.dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT64

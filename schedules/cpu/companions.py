@@ -53,9 +53,8 @@ def _at_depth(pattern: Pattern, dims: Sequence[Dim]) -> Companions:
 def _reuses(stage: Stage, host: Pattern) -> bool:
     """A contraction is better off with a register tile of its own."""
     own = Pattern(stage, host.graph)
-    return own.factors is not None and any(
-        dim.var not in factor.variables for dim in own.spatial for factor in own.factors
-    ) and size_of(own.reducing) > 32  # fmt: skip
+    reuse = [size_of([dim for dim in own.spatial if dim.var not in factor.variables]) for factor in own.factors or ()]
+    return bool(reuse) and (min(reuse) >= 8 or max(reuse) > 1 and size_of(own.reducing) > 32)
 
 
 def _follow(

@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 def contractions(pattern: Pattern, target: CpuTarget) -> list[Contraction]:
     """One for each dim that lanes could run along."""
     operands = [read for read in map(main_read, pattern.factors or ()) if read]
-    if not operands or not pattern.reducing or can_fail(pattern.stage.body) or operands[0].array is operands[1].array:
+    if not operands or not pattern.reducing or can_fail(pattern.stage.body) or operands[0] is operands[1]:
         return []
 
     def suits_packing(read: Read) -> tuple[bool, int, bool]:
@@ -169,6 +169,8 @@ class Contraction:
             loads = rows * columns * shifts * (vectors if self._load_stride else 1) + packed
             panel = packed * self.target.vector_bytes
         cycles = max(accumulators / 2, loads / 2, (accumulators + loads + 3 / size_of(taps)) / _ISSUED, _LATENCY)
+        if self.along_pixels and size_of(self.deep) * 128 > self.target.l1_bytes:  # each channel's lines come from L2
+            cycles += (columns + (len(taps) > 1)) * (vectors + bool(self.taps)) / size_of(taps)
         cycles += 0.08 * loads + (panel / _L2_BYTES_PER_CYCLE if self.panel_bytes(shape) > self.target.l1_bytes else 0)
         # Unrolled taps keep the inputs that neighbouring rows share in registers, which the tile needs.
         return cycles * 1.2 if taps and not self.along_pixels and size_of(self.deep) > 4 else cycles

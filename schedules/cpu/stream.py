@@ -110,7 +110,7 @@ class Stream:
             "vectors": (self.major, (1, 2, 3, 4, 6, 8), 1),
             "interleave": (self.inner, (0, 1), int(interleaves)),
             "phases": (len(self.plain) < len(self.outer), (0, 1), 1),
-            "rows": (self.plain, (1, 2, 3, 4, 5, 7, 8), 1),
+            "rows": (self.plain, (1, 2, 3, 4, 5, 7, 8, 16), 1),
             "taps": (pattern.reducing, tuple(range(len(pattern.reducing) + 1)), len(pattern.reducing)),
             "partition": (pattern.tested, (0, 1), 1),
             "strip": (self.host, (1, 2, 4, 8, 16, 32, 64), self._strip()),
@@ -131,6 +131,8 @@ class Stream:
         if self.plain and taps > 1 and not pattern.phases and pattern.overlaps(self.plain[-1]):
             wishes.append({"rows": min((4, 5, 3), key=lambda rows: -self.plain[-1].size % rows)})
             wishes.append({"rows": 2})
+        if self._transposes():
+            wishes += [{"rows": rows} for rows in (16, 8, 4) if rows <= self.lanes]
         row = -(-major.size // self.lanes) if major and major.fixed else 0
         if major and 1 < row <= 8 and (major.var in pattern.tested or major.size % self.lanes):
             wishes.append({"vectors": next(count for count in (2, 3, 4, 6, 8) if count >= row)})
@@ -140,6 +142,16 @@ class Stream:
         for count in reversed(range(len(pattern.reducing))):  # rolled loops need several sums in flight
             wishes += [{"taps": count, "vectors": vectors} for vectors in (4, 2, 1) if not self.inner or vectors == 1]
         return [*wishes, {"phases": 0, "taps": 0}, {"phases": 0, "taps": 0, "interleave": 0}]
+
+    def _transposes(self) -> bool:
+        """Whether all that is read lies along the rows rather than the lanes."""
+        if not self.major or not self.plain or self.inner or self.stage.reduction:
+            return False
+        steps = [
+            [self.pattern.stride(read, dim) or 0 for dim in (self.plain[-1], self.major)] for read in self.stage.reads
+        ]
+        moving = [(row, lane) for row, lane in steps if row and lane]
+        return bool(moving) and all(row == 1 and lane > 4 for row, lane in moving)
 
     def _strip(self) -> int:
         """Enough rows to amortise the halo, few enough to stay in cache."""
@@ -167,6 +179,8 @@ class Stream:
         rolled = pattern.reducing[: len(pattern.reducing) - int(choices.get("taps", 0))]
         taps = pattern.reducing[len(rolled) :]
         step = self._step(size_of(flat), vectors)
+        if step * rows > MAX_VECTOR_LANES and rows >= 4 and self._transposes():
+            return None
         copies = -(-step * size_of(flat) // self.lanes) * rows * size_of(phases + interleaved)
         body = operations(stage.body) + (size_of(taps) - 1) * _term_operations(pattern)
         if (vectors > 1 or rows > 1 or phases or taps or interleaved) and (
@@ -186,6 +200,8 @@ class Stream:
                 self._cut_outer(draft, dim, rows if dim in self.plain[-1:] else 1, int(choices.get("strip", 1)))
         lanes = self._cut_major(draft, step) + [recipe.fuse(dim.names) for dim in flat]
         tile = [*draft.unrolled, *[recipe.fuse(dim.names) for dim in phases + interleaved]]
+        if rows >= 4 and self._transposes():  # load along the rows, and let the stores shuffle the block
+            lanes, tile[0] = [tile[0]], lanes[0]
         tap_loops = [dim.var.name for dim in taps]
         terms = sum_in_blocks(recipe, pattern, [(dim.var.name, dim) for dim in rolled], 2048)
         reducing = [*single_terms(pattern), *terms, *tap_loops]

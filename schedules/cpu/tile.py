@@ -33,7 +33,8 @@ class _Tile:
         self.overlaps = any(self.pattern.overlaps(dim) for dim in contraction.pixels + contraction.shared)
         moving = [dim for dim in self.pattern.spatial + self.pattern.reducing if dim not in contraction.phases]
         affine = all(index.stride(dim.var) is not None for index in streamed.static or () for dim in moving)
-        self.can_copy = affine or not self.overlaps
+        # A tensor that is both operands is packed once for each, by the one directive that names it.
+        self.can_copy = (affine or not self.overlaps) and streamed.array is not contraction.packed.array
         self.producer = self._inlined_producer() if self.can_copy else None
         self.is_bare = streamed in (self.pattern.factors or ()) and not self.producer
         self.parallel = False
@@ -89,8 +90,9 @@ class _Tile:
         panels = max(weights // groups // of.panel_bytes(shape), 1)
         by_strips = weights // groups * count / strip if weights // groups > room else 0
         by_panels = image * (panels if image // groups > room else 1)
-        order = "panels" if by_panels < by_strips or count < 8 <= panels else "strips"
-        copy = "strip" if order == "strips" else "whole"
+        few = count < 8 <= panels  # too few strips to be the threads' only tasks
+        order = "panels" if by_panels < by_strips or few and image // groups <= room else "strips"
+        copy = "strip" if order == "strips" and not few else "whole"
         if not self.can_copy or self.is_bare and not (panels >= 4 and self._is_scattered()):
             copy = "none"
         return {"order": order, "strip": strip, "copy": copy, "depth": 0, "unroll": 1}
@@ -154,7 +156,8 @@ class _Tile:
         recipe.unroll([*unrolled, *registers])
         recipe.vectorize([lane])
         if self.parallel:
-            recipe.parallel(tasks or [loop for loop in middle[:1] if loop not in blocks])
+            shares_panels = order == "strips" and copy == "whole"
+            recipe.parallel(tasks + panels * shares_panels or [loop for loop in middle[:1] if loop not in blocks])
         inner = (*terms, *unrolled, *registers, lane)
         if copy == "none":
             recipe.partition(loops[dim] for dim in pixels[cut:] if dim.var in self.pattern.tested)
