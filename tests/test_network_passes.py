@@ -153,6 +153,16 @@ def test_activations_residuals_upsampling_and_concatenation_are_not_stored():
     assert stages == {"conv2d.out", "max_pool2d.out", "relu.out", "out"}
 
 
+def test_an_activation_that_reads_its_sum_twice_is_fused():
+    @tw.op
+    def gated(x):
+        total = conv(x, 16)
+        return total * ops.sigmoid(total)
+
+    assert len(stages_of(gated, IMAGE)) == 1
+    assert_close(gated(IMAGE), gated.reference(IMAGE))
+
+
 @tw.op
 def tower(x, *, depth):
     for level in range(depth):

@@ -26,8 +26,11 @@ def fuse_stages(stages: list[Stage], kept: Collection[Array], facts: Facts) -> l
     for stage in stages:
         for array in stage.producers:
             readers.setdefault(array, {})[stage.array] = None
-    for array in list(current):
-        producer = current[array]
+    pending = list(current)[::-1]
+    while pending:
+        array = pending.pop()
+        if (producer := current.get(array)) is None:
+            continue
         consumers = [current[reader] for reader in readers[array] if reader in current]
         if array in kept or producer.combine or not _worth_fusing(producer, consumers):
             continue
@@ -36,6 +39,11 @@ def fuse_stages(stages: list[Stage], kept: Collection[Array], facts: Facts) -> l
             current[consumer.array] = simplify_stage(inline(producer, consumer), facts)
             for source in producer.producers:
                 readers[source][consumer.array] = None
+        # In `v * sigmoid(v)`, only now does the sum `v` have a single consumer to be fused into.
+        for source in producer.producers:
+            readers[source].pop(array)
+            if source in current and len(readers[source]) == 1 and _reductions(current[source]):
+                pending.append(source)
     return _used(list(current.values()), kept)
 
 

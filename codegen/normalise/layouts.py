@@ -77,6 +77,12 @@ def _inherited(array: Compute | Scatter, chosen: Mapping[Array, int]) -> int | N
     return None
 
 
+def _flattens(read: Read, dim: int) -> bool:
+    """Whether one axis runs on from the other dimensions into `dim`, as after a reshape."""
+    others = {var for other, index in enumerate(read.indices) if other != dim for var in index.variables}
+    return any(var in others and not var.is_size for var in read.indices[dim].variables)
+
+
 def _channel_dimensions(program: Program, arrays: list[Array]) -> dict[Array, int]:
     fixed: set[Array] = set()
     for array in arrays:
@@ -88,7 +94,10 @@ def _channel_dimensions(program: Program, arrays: list[Array]) -> dict[Array, in
     along_width = {found.image for array, found in contractions.items() if array not in wide}
     along_width -= {contractions[array].image for array in wide}
     wanted: set[Array] = set()  # a wide contraction follows
+    uses: dict[Array, list[Read]] = {}
     for array in reversed(stages):
+        for read in reads(*expressions(array)):
+            uses.setdefault(read.array, []).append(read)
         wanted.update(producers(array) if array in wanted or array in wide else ())
     chosen: dict[Array, int] = {}
     for array in stages:
@@ -97,7 +106,9 @@ def _channel_dimensions(program: Program, arrays: list[Array]) -> dict[Array, in
             dim = channels if array in wanted or image in chosen else None
         else:
             dim = _inherited(array, chosen)
-        if dim is not None and estimate(array.shape[dim]) >= _FEWEST_CHANNELS and array not in along_width:
+        if dim is None or estimate(array.shape[dim]) < _FEWEST_CHANNELS or array in along_width:
+            continue
+        if not any(_flattens(read, dim) for read in uses.get(array, ())):
             chosen[array] = dim
     return {array: dim for array, dim in chosen.items() if array not in program.outputs}
 

@@ -134,7 +134,7 @@ def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> A
 def _power(x: Tensor, y: Tensor) -> Any:
     exponent = fixed_number(y)
     if exponent in (1, 2, 3, 4) and y.ndim <= x.ndim:
-        return elementwise(lambda v: math.prod([v.astype(working_dtype(x.dtype))] * int(exponent)).astype(x.dtype), x)
+        return functools.reduce(operator.mul, [x.astype(working_dtype(x.dtype))] * int(exponent)).astype(x.dtype)
     dtype = working_dtype(x.dtype) if is_float(x.dtype) else FLOAT64
 
     def element(base: Any, power: Any) -> Any:

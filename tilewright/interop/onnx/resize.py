@@ -168,7 +168,7 @@ def _resize(
     how = _Filter(mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside)
     result = x if mode == "nearest" else x.astype(working_dtype(x.dtype) if is_float(x.dtype) else FLOAT32)
     for d, stretch, region in sorted(zip(along, stretches, regions, strict=True), key=lambda each: -each[0]):
-        if not (surely(stretch.up == stretch.down) and region == (0, 1)):
+        if not (surely(stretch.up == stretch.down) and region == (Fraction(0), Fraction(1))):
             line = _cropped(stretch, *region) if crops else _LINES[coordinate_transformation_mode](stretch)
             result = _along(result, d, stretch, line, how, extrapolation_value if crops else None)
     return (result if result.dtype == x.dtype or is_float(x.dtype) else tw.rint(result)).astype(x.dtype)

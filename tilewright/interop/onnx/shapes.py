@@ -47,9 +47,7 @@ def with_unit_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _listed(sizes: Sequence[Size]) -> Tensor:
     if all(isinstance(size, int) for size in sizes):
         return tw.const(np.array(sizes, INT64))
-    return tw.compute(
-        len(sizes), lambda i: sum(tw.where(i == d, size, 0) for d, size in enumerate(sizes)).astype(INT64)
-    )
+    return tw.compute(len(sizes), lambda i: sum(tw.where(i == d, size, 0) for d, size in enumerate(sizes)))
 
 
 translates("Shape")(lambda x, *, start=0, end=None: _listed(x.shape[start:end]))

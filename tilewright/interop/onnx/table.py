@@ -14,7 +14,7 @@ from tilewright.dsl.dtypes import DTYPES, DType
 from tilewright.dsl.errors import Error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES.values()}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES.values()}
 
 
 class Kind(NamedTuple):
