@@ -129,10 +129,8 @@ class _Sharing:
             raise ScheduleError(f"cannot share {array.name}: only whole tensors can be shared, and not by a scatter")
 
     def apply(self, nest: Nest) -> Nest:
-        copies = [
-            copy_steps(tile, self.items, self.loops, self.product and self.product.rounded)
-            for tile in self.tiles.values()
-        ]
+        finish = self.product.rounded if self.product else None
+        copies = [copy_steps(tile, self.items, self.loops, finish) for tile in self.tiles.values()]
         load, store = (tuple(node for copy in copies for node in copy[part]) for part in (0, 1))
         declared = tuple(Declare(tile.array) for tile in self.tiles.values())
         if self.double:
@@ -194,5 +192,8 @@ class _Sharing:
             BARRIER,
         )
         state = [*kept.values(), loaded]
-        start = (*map(Declare, state), *[Assign(array, (), const(0, array.dtype)) for array in state])
+        start: Nest = (
+            *[Declare(array) for array in state],
+            *[Assign(array, (), const(0, array.dtype)) for array in state],
+        )
         return (*start, *_rewrite((outermost,), self.at.var, lambda loop: (replace(loop, body=body),)), late)

@@ -7,21 +7,20 @@ Names in the text are made up here, so equal steps give equal text and share one
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 
 from tilewright.codegen import ir
 from tilewright.codegen.legalise import Legaliser
 from tilewright.codegen.llvm.memory import Access
 from tilewright.codegen.llvm.values import I1, I32, I64, POINTER, VOID, Builder, Value, constant, type_of, zero
+from tilewright.codegen.lower.indices import Speller
 from tilewright.dsl.dtypes import BOOL, INT64, UINT8
-from tilewright.dsl.expr import const
-from tilewright.dsl.index import Atom, Choice, Div, Index, Max, Min, Mod, Product, Var
+from tilewright.dsl.facts import Facts
+from tilewright.dsl.index import Index
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.artifact import ENTRY_POINT
 from tilewright.runtime.targets import CpuTarget
 
 _FRAME_FIELDS = ("buffers", "sizes", "strides", "scratch", "parallel_for", "pool")
-_ATOM_OPS = {Div: "floordiv", Mod: "mod", Min: "min", Max: "max", Product: "mul"}
 
 # Values that the entry point provides, and that functions capture like any other.
 _PARALLEL_FOR, _POOL, _STATUS, _WORKER_BYTES, _BEGIN, _END = (
@@ -208,14 +207,14 @@ class _Function(Builder):
 def _entry_point(module: ir.Module, unit: _Unit) -> str:
     entry = Builder(unit.target, unit.declarations)
     legal = Legaliser(unit.target)
-    sizes = dict(module.sizes)
+    speller = Speller(narrow=False)
 
     def element(array: Value, number: int, kind: str) -> Value:
         place = entry.make(POINTER, f"getelementptr i64, {array}, i64 {number}")
         return entry.make(POINTER.of(kind), f"load {kind}, {place}")
 
     def evaluate(index: Index) -> Value:
-        return entry.value(legal(_index_value(index, sizes)))
+        return entry.value(legal(speller.index(index, Facts())))
 
     def start_of(buffer: ir.Buffer) -> Value:
         if buffer.memory not in ("scratch", "worker"):
@@ -227,8 +226,9 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
     entry.do(f"store i32 0, {status}")
     frame = {name: element(Value(POINTER, "%frame"), number, "ptr") for number, name in enumerate(_FRAME_FIELDS)}
     entry.values.update({_STATUS: status, _PARALLEL_FOR: frame["parallel_for"], _POOL: frame["pool"]})
-    for name, temps in (("sizes", list(sizes.values())), ("strides", module.strides)):
+    for name, temps in (("sizes", [temp for _, temp in module.sizes]), ("strides", module.strides)):
         entry.values.update({temp: element(frame[name], number, "i64") for number, temp in enumerate(temps)})
+    entry.values.update({speller.define(var): entry.values[temp] for var, temp in module.sizes})
     entry.values[_WORKER_BYTES] = evaluate(module.worker_scratch)
     for step in module.steps:
         function = _Function(unit)
@@ -238,18 +238,3 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
         entry.do(f"call void {name}({', '.join(map(str, arguments))})")
     entry.do(f"ret {entry.make(I32, f'load i32, {status}')}")
     return "\n".join([f"define i32 @{ENTRY_POINT}(ptr %frame) #0 {{", "entry:", *entry.lines, "}"])
-
-
-def _index_value(index: Index, sizes: dict[Var, ir.Temp]) -> Expr:
-    def atom_value(atom: Atom) -> Expr:
-        if isinstance(atom, Var):
-            return sizes[atom]
-        parts = [_index_value(part, sizes) for part in atom.parts]
-        if isinstance(atom, Choice):
-            return ir.choose(ir.apply("le", 0, parts[0]), parts[1], parts[2])
-        return reduce(lambda left, right: ir.apply(_ATOM_OPS[type(atom)], left, right), parts)
-
-    total = const(index.offset, INT64)
-    for atom, k in index.terms:
-        total = ir.apply("add", total, ir.apply("mul", atom_value(atom), k))
-    return total

@@ -214,7 +214,9 @@ class _Points:
             return None
         recipe, items = Recipe(self.stage), int(choices["items"])
         weighted = {var for read in self.weights for var in read.variables}
-        fused, groups, own_items = [], [], []
+        fused: list[str] = []
+        groups: list[str] = []
+        own_items: list[str] = []
         held = {dim.var: dim.var.name for dim in self.whole}
         for dim in self.dims:
             loop = recipe.fuse(dim.names)

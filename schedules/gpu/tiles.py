@@ -97,7 +97,7 @@ class _Tiles:
         return (
             min(WARP if target.is_gpu else 4, target.max_group_size) <= items <= min(target.max_group_size, 256)
             and staged * int(choices["buffers"]) <= target.local_bytes - _LOCAL_RESERVE
-            and held + staged / 4 / items <= 180
+            and held + staged / 4 / items <= 200
         )
 
     def _instructions(self, choices: Choices) -> float:
@@ -146,22 +146,20 @@ class _Tiles:
         target, depth = self.profile.target, int(choices["depth"])
         held = int(choices["item_rows"]) * int(choices["item_columns"])
         most = 128 if target.nvidia_capability else 32 if target.is_gpu else 16
-        return held <= most and depth <= 16 and held * depth <= 1024
+        return held <= most and depth <= 16 and held * depth <= 1024 and choices["buffers"] == 1 + target.is_gpu
 
     def sketch(self) -> Sketch | None:
         space = {
             f"{side.name}s": tuple(n for n in _TILE_SIDES if n < max(2 * size_of(side.dims), 33)) for side in self.sides
         }
         space |= self._space() | ({"fuse_taps": (0, 1)} if self.may_fuse else {})
-        buffers = 2 if self.profile.target.is_gpu else 1
-        every = [
-            dict(zip(space, values, strict=True), buffers=buffers) for values in itertools.product(*space.values())
-        ]
+        space["buffers"] = (1, 2)
+        every = [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
         usual = [each for each in every if self._is_usual(each) and self._fits(each)]
         if not usual:
             return None
         default = min(usual, key=self._cost)
-        return Sketch(self.name, space | {"buffers": (1, 2)}, default, self._cost(default), self._directives)
+        return Sketch(self.name, space, default, self._cost(default), self._directives)
 
     def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
         """The loops of one side by role, from the largest step to the smallest. A warp covers 4 by 8 items."""
@@ -170,9 +168,12 @@ class _Tiles:
         lanes = min(int(choices[f"item_{side.name}s"]), 4)
         return _digits(recipe, side, tile, {"run": items * lanes, "warp": in_warp * lanes, "item": lanes, "lane": 1})
 
-    def _layout(self, side: _Side, loops: list[str], depth: str) -> tuple[list[str], int]:
+    def _split_depth(self, recipe: Recipe, depth: str, choices: Choices) -> list[str]:
+        return [depth]
+
+    def _layout(self, side: _Side, loops: list[str], depths: list[str]) -> tuple[list[str], int]:
         """Depth outermost, so that an item reads a run at once. Padding spreads a transposing copy over the banks."""
-        return [depth, *loops], 4 if self._is_dense_in_depth(side) and side.name not in self._packed else 0
+        return [*depths, *loops], 4 if self._is_dense_in_depth(side) and side.name not in self._packed else 0
 
     def _is_dense_in_depth(self, side: _Side) -> bool:
         return self._strides[side.name, side.dims[-1]] > min(
@@ -184,8 +185,8 @@ class _Tiles:
         fixed = all(dim.fixed for dim in used) and not any(var.is_size for var in side.factor.variables)
         return isinstance(side.read.array, Constant) and fixed and size_of(used) <= 4 * side.read.array.data.size
 
-    def _finish(self, recipe: Recipe, step: str, depth: str, registers: list[str]) -> None:
-        recipe.unroll([depth] * self.profile.target.is_gpu + registers[:-1])
+    def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:
+        recipe.unroll(depths * self.profile.target.is_gpu + registers[:-1])
         recipe.vectorize(registers[-1:])
 
     def _directives(self, choices: Choices) -> d.StageDirectives | None:
@@ -201,6 +202,7 @@ class _Tiles:
         rows, columns = loops
         deep = self._depth_dims(choices)
         step, depth = recipe.split(recipe.fuse(names(deep)), int(choices["depth"]), "pad", "step", "depth", "term")
+        depths = self._split_depth(recipe, depth, choices)
         # Groups that run together read the same part of the larger operand, which then stays in the cache.
         larger, smaller = groups[:: 1 if size_of(self.sides[0].dims) >= size_of(self.sides[1].dims) else -1]
         phases = [dim for dim in self.batch if dim in profile.phases]
@@ -208,12 +210,12 @@ class _Tiles:
         items = [rows["warp"], columns["warp"], rows["item"], columns["item"]]
         outer = [axis.var.name for axis in profile.stage.reduce_axes if axis.var.name not in names(deep)]
         registers = [side[role] for side in loops for role in ("run", "lane") if role in side]
-        recipe.reorder([*groups, *items, *outer, step, depth, *registers])
+        recipe.reorder([*groups, *items, *outer, step, *depths, *registers])
         recipe.bind(groups, "group")
         recipe.bind(items, "item")
-        self._finish(recipe, step, depth, registers)
+        self._finish(recipe, step, depths, registers)
         for side, own in zip(self.sides, loops, strict=True):
-            layout, pad = self._layout(side, list(own.values()), depth)
+            layout, pad = self._layout(side, list(own.values()), depths)
             if side.name in self._packed:
                 recipe.add(d.Pack(side.read.array.name, layout=tuple(layout)))
             recipe.add(d.Share(side.read.array.name, step, tuple(layout), pad, choices["buffers"] == 2))
@@ -238,19 +240,23 @@ class _TensorTiles(_Tiles):
     def sketch(self) -> Sketch | None:
         halves = all(as_float16(side.factor) for side in self.sides)
         self.itemsize = 2 if halves else 4
+        self._chunk = 64 // self.itemsize  # of depth, which four items read as 16 bytes each
         inner = {dim.var for dim in [*self.sides[0].dims, *self.sides[1].dims, self.depth]}
         allowed = self.sides[0].factor.dtype == FLOAT32 and (halves or self.profile.graph.precision == "tf32")
         return super().sketch() if allowed and inner.isdisjoint(self.limited) else None
 
     def _space(self) -> dict[str, tuple[int, ...]]:
-        return {"item_rows": (2, 4, 8), "item_columns": (2, 4, 8, 16), "depth": (64 // self.itemsize,)}
+        return {"item_rows": (2, 4, 8), "item_columns": (2, 4, 8, 16), "depth": (self._chunk, 2 * self._chunk)}
 
     def _fits(self, choices: Choices) -> bool:
         rows, columns = (self._items(choices, side) for side in self.sides)
         return rows % 8 == 0 == columns % 4 and super()._fits(choices)
 
     def _is_usual(self, choices: Choices) -> bool:
-        return True
+        """Rows that are dense in depth load faster a whole cache line at a time, which leaves room for one buffer."""
+        dense = all(self._is_dense_in_depth(side) or side.name in self._packed for side in self.sides)
+        whole_lines = dense and size_of(self._depth_dims(choices)) % (2 * self._chunk) == 0
+        return (choices["depth"], choices["buffers"]) == ((2 * self._chunk, 1) if whole_lines else (self._chunk, 2))
 
     def _instructions(self, choices: Choices) -> float:
         reading = 0.3 / int(choices["item_rows"]) + 0.6 / int(choices["item_columns"])
@@ -262,12 +268,16 @@ class _TensorTiles(_Tiles):
             return _digits(recipe, side, tile, {"warp": 8 * each, "run": 8, "item": 1})
         return _digits(recipe, side, tile, {"warp": 4 * each, "run": 4 * min(each, 4), "item": min(each, 4), "lane": 1})
 
-    def _layout(self, side: _Side, loops: list[str], depth: str) -> tuple[list[str], int]:
+    def _split_depth(self, recipe: Recipe, depth: str, choices: Choices) -> list[str]:
+        several = int(choices["depth"]) > self._chunk
+        return list(recipe.split(depth, self._chunk, "guard", "chunk", "in_chunk", "term")) if several else [depth]
+
+    def _layout(self, side: _Side, loops: list[str], depths: list[str]) -> tuple[list[str], int]:
         """With depth innermost, an item's part of a row is one 16-byte read."""
         if self._is_dense_in_depth(side) or side.name in self._packed:
-            return [*loops, depth], 0
-        return [depth, *loops], 2
+            return [*depths[:-1], *loops, depths[-1]], self._chunk * (len(depths) > 1 and side.name not in self._packed)
+        return [depths[-1], *depths[:-1], *loops], 2
 
-    def _finish(self, recipe: Recipe, step: str, depth: str, registers: list[str]) -> None:
-        recipe.unroll([depth, *registers])
+    def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:
+        recipe.unroll([*depths, *registers])
         recipe.add(d.TensorCores(step))
