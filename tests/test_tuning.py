@@ -18,7 +18,7 @@ import pytest
 
 import tilewright as tw
 from tests.support import need
-from tilewright.compiler import compile_program, tunable
+from tilewright.compiler import compile_program, graph_of, tunable
 from tilewright.declare import program_of
 from tilewright.dsl import fingerprint
 from tilewright.dsl.reference import evaluate
@@ -32,7 +32,7 @@ from tilewright.schedules.update import write_entry
 from tilewright.tuning import station, store
 from tilewright.tuning.api import Options, tune_workloads
 from tilewright.tuning.exam import Exam
-from tilewright.tuning.isolate import isolate
+from tilewright.tuning.isolate import as_program, isolate
 from tilewright.tuning.measure import in_turns
 from tilewright.tuning.problem import Outcome, Problem, pack_problem, unpack_problem
 from tilewright.tuning.report import byte_count, operation_count
@@ -136,15 +136,26 @@ def test_a_problem_survives_the_journey_to_a_worker():
         assert fingerprint.contents(copy) == fingerprint.contents(program)
 
 
-def test_isolated_stages_add_up_to_the_whole_and_equal_ones_share_a_search():
+def test_stages_that_do_the_same_work_share_a_search():
     task = task_of(network_program())
-    assert len(task.units) < len(task.problem.roots)
-    values = {"x": np.random.default_rng(1).standard_normal((64, 48), np.float32)}
-    for root in task.problem.roots:
-        part = isolate(task.problem, root)
-        values[part.outputs[0].name] = evaluate(part, [values[array.name] for array in part.inputs], {})[0]
-    np.testing.assert_array_equal(values["out"], evaluate(task.program, [values["x"]], {})[0])
-    assert [array.name for array in isolate(task.problem, task.problem.roots[1]).inputs] == [task.problem.roots[0]]
+    assert sorted(len(unit.members) for unit in task.units)[-2:] == [1, 2]
+
+
+def test_isolated_stages_add_up_to_the_whole():
+    @tw.op
+    def down_and_up(x, w):
+        pooled = tw.ops.max_pool2d(tw.ops.conv2d(x, w, padding=1, activation="relu"), kernel=2)
+        return tw.ops.deconv2d(tw.ops.conv2d(pooled, w, padding=1), w, stride=2)
+
+    random = np.random.default_rng(1)
+    x, w = (random.standard_normal(shape, np.float32) / 4 for shape in [(1, 16, 8, 8), (16, 16, 3, 3)])
+    task, values = task_of(program_of(down_and_up, x, tw.const(w))), {"x": x}
+    graph, roots = graph_of(task.program, {}), task.problem.roots
+    for root in roots:
+        part = as_program(isolate(graph, root, roots), task.program)
+        (values[root],) = evaluate(part, [values[array.name] for array in part.inputs], {})
+    assert len(roots) > 2 and "x" not in [array.name for array in part.inputs]
+    np.testing.assert_allclose(values["out"], evaluate(task.program, [x], {})[0], atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
@@ -302,7 +313,7 @@ def test_a_tuned_closure_is_right_and_compile_finds_it(monkeypatch, tmp_path, ta
 
 def test_wrong_crashing_and_hanging_candidates_cost_one_trial_each(monkeypatch, tmp_path):
     few_candidates(monkeypatch, 6)
-    monkeypatch.setattr(station, "WORKER_COMMAND", ("-m", "tests.faulty_worker"), process)
+    monkeypatch.setattr(station, "WORKER_COMMAND", ("-m", "tests.faulty_worker"))
     monkeypatch.setattr(station, "_RUN_SECONDS", 1.5)
     monkeypatch.setenv("FAULT_COUNTER", str(tmp_path))
     x = np.arange(100_000, dtype=np.float32)

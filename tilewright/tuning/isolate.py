@@ -2,56 +2,53 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Collection
+from dataclasses import replace
 
-from tilewright.codegen.normalise.layouts import choose_layouts
-from tilewright.compiler import graph_of
-from tilewright.dsl.expr import Array, Read, transform
-from tilewright.dsl.nodes import Expr
+from tilewright.codegen.normalise.rewrite import redirect
+from tilewright.dsl.conditions import FALSE, TRUE
+from tilewright.dsl.expr import Array, const, select
 from tilewright.dsl.spec import Spec
-from tilewright.dsl.tensors import Compute, Input, Program, Scatter, topological
-from tilewright.tuning.problem import Problem
+from tilewright.dsl.stages import Graph, Stage
+from tilewright.dsl.tensors import Compute, Input, Program, Scatter
 
 
-def _declared(program: Program, stage: str) -> Array:
-    """The tensor called `stage` or, if the compiler derived that stage, the one that it helps to compute."""
-    arrays = {array.name: array for array in topological(program.outputs)}
-    if stage not in arrays:
-        graph = graph_of(program, {})
-        derived = next(each for each in graph.stages if each.name == stage)
-        while derived.name not in arrays:
-            derived = graph.consumers[derived.array][0]
-        stage = derived.name
-    return arrays[stage]
+def isolate(graph: Graph, root: str, roots: Collection[str]) -> Graph:
+    """`root` and the stages that it computes inside its loops, with the other `roots` as inputs.
+
+    The cut is made after normalising, so that layouts and fusions are those of the whole op.
+    """
+    last = next(stage for stage in graph.stages if stage.name == root)
+    needed = {last.array}
+    stages: list[Stage] = []
+    for stage in reversed(graph.stages):
+        if stage is last or stage.array in needed and stage.name not in roots:
+            needed.update(stage.producers)
+            stages.insert(0, stage)
+    outside = [stage.array for stage in graph.stages if stage.array in needed and stage not in stages]
+    fed: dict[Array, Input] = {array: Input(array.name, array.shape, array.dtype) for array in outside}
+    inputs = *(array for array in graph.inputs if array in needed), *fed.values()
+    return replace(graph, inputs=inputs, outputs=(last.array,), stages=tuple(redirect(each, fed) for each in stages))
 
 
-def isolate(problem: Problem, stage: str) -> Program:
-    """An op that computes `stage` and takes the other root stages as inputs. Every name stays as it is."""
-    result = _declared(choose_layouts(problem.program, {})[0], stage)
-    copies: dict[Array, Array] = {}
+def _definition(stage: Stage) -> Array:
+    name, shape, dtype = stage.name, stage.array.shape, stage.array.dtype
+    if not stage.combine and stage.domain is TRUE and stage.at == tuple(axis.var.index for axis in stage.axes):
+        return Compute(name, shape, dtype, stage.axes, stage.body)
+    where, init = select(stage.domain, stage.where, FALSE), stage.init if stage.combine else const(0, dtype)
+    return Scatter(name, shape, dtype, stage.axes, stage.at, stage.body, where, stage.combine or "last", init)
 
-    def redirect(node: Expr) -> Expr:
-        return Read(copies[node.array], node.indices) if isinstance(node, Read) else node
 
-    def copied(expression: Expr) -> Expr:
-        return transform(expression, redirect)
-
-    for array in topological([result]):
-        if array is not result and array.name in problem.roots:
-            copies[array] = Input(array.name, array.shape, array.dtype)
-        elif isinstance(array, Compute):
-            copies[array] = dataclasses.replace(array, body=copied(array.body))
-        elif isinstance(array, Scatter):
-            value, where, init, *at = map(copied, (array.value, array.where, array.init, *array.at))
-            copies[array] = dataclasses.replace(array, value=value, where=where, init=init, at=tuple(at))
-        else:
-            copies[array] = array
-    inputs = tuple(array for array in topological([copies[result]]) if isinstance(array, Input))
-    return dataclasses.replace(
-        problem.program,
-        inputs=inputs,
-        outputs=(copies[result],),
-        input_specs=tuple(Spec(array.shape, array.dtype) for array in inputs),
-        output_specs=(Spec(result.shape, result.dtype),),
+def as_program(part: Graph, whole: Program) -> Program:
+    """What the reference evaluates for a part of `whole`."""
+    defined: dict[Array, Array] = {}
+    for stage in part.stages:
+        defined[stage.array] = _definition(redirect(stage, defined))
+    return replace(
+        whole,
+        inputs=part.inputs,
+        outputs=tuple(defined[array] for array in part.outputs),
+        input_specs=tuple(Spec(array.shape, array.dtype) for array in part.inputs),
+        output_specs=tuple(Spec(array.shape, array.dtype) for array in part.outputs),
         returns_tuple=False,
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import importlib
 import os
 import shutil
 import signal
@@ -14,30 +13,48 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tilewright.compiler import compile_program
+from tilewright.codegen.pipeline import build
+from tilewright.compiler import compile_program, graph_of, signature_of
 from tilewright.dsl.errors import Error
+from tilewright.dsl.stages import Graph
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.artifact import Variant
 from tilewright.runtime.container import pack
 from tilewright.runtime.kernel import Kernel, artifact_of, prepare
 from tilewright.runtime.kernel_file import from_bytes
 from tilewright.runtime.support import thread_count
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.targets import Target, resolve_target
 from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning import roofline
 from tilewright.tuning.exam import Exam
-from tilewright.tuning.isolate import isolate
+from tilewright.tuning.isolate import as_program, isolate
 from tilewright.tuning.measure import TURN_SECONDS, Stopwatch, in_turns
 from tilewright.tuning.problem import DROPPED, Job, Outcome, Parcel, Problem, unpack_problem
 
 _HOPELESS = 1.5  # times the best so far
 _CONTENDER = 1.2
+_EXAMS_IN_MEMORY = 4
 _PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class _Subject:
+    """What a job compiles: a whole op, or the `part` of one."""
+
+    problem: Problem
+    program: Program
+    part: Graph | None
+    yardstick: Kernel | None = None
+
+    def build(self, target: Target, directives: StageDirectives, cache: bool) -> Kernel:
+        if self.part:
+            return Kernel(build(self.part, signature_of(self.program), target, directives, "tuner"))
+        return compile_program(self.program, target, directives, "tuner", self.problem.precision, cache)
 
 
 class Worker:
@@ -46,22 +63,32 @@ class Worker:
     def __init__(self, target: str, folder: Path | None) -> None:
         self._target, self._folder = resolve_target(target), folder
         self._problems: dict[str, Problem] = {}
-        self._set_up = functools.lru_cache(maxsize=4)(self._program_and_exam)
-        self._kernels: dict[int, Kernel] = {}
+        self._graphs: dict[str, Graph] = {}
+        self._subjects: dict[tuple[str, str | None], _Subject] = {}
+        self._exam_for = functools.lru_cache(maxsize=_EXAMS_IN_MEMORY)(self._new_exam)
 
-    def _program_and_exam(self, key: str, stage: str | None) -> tuple[Program, Exam, list[Stopwatch]]:
-        """The list is for the yardstick, once there is one."""
+    def _new_subject(self, key: str, stage: str | None) -> _Subject:
         problem = self._problems[key]
-        program = isolate(problem, stage) if stage else problem.program
+        if stage is None:
+            return _Subject(problem, problem.program, None)
+        if key not in self._graphs:
+            self._graphs[key] = graph_of(problem.program, {}, problem.precision)
+        part = isolate(self._graphs[key], stage, problem.roots)
+        return _Subject(problem, as_program(part, problem.program), part)
+
+    def _new_exam(self, key: str, stage: str | None) -> Exam:
+        problem = self._problems[key]
         folder = self._folder and self._folder / f"{key}-{problem.roots.index(stage) if stage else 'all'}"
-        return program, Exam(program, problem, folder), []
+        return Exam(self._subjects[key, stage].program, problem, folder)
 
     def start(self, parcel: Parcel, job: Job) -> None:
-        if parcel.content:
+        if parcel.content and parcel.key not in self._problems:
             self._problems[parcel.key] = unpack_problem(parcel.content)
-        self._program, self._exam, self._yardstick = self._set_up(parcel.key, job.stage)
-        self._precision = self._problems[parcel.key].precision
-        self._job, self._kernels = job, {}
+        name = parcel.key, job.stage
+        if name not in self._subjects:
+            self._subjects[name] = self._new_subject(*name)
+        self._job, self._subject, self._exam = job, self._subjects[name], self._exam_for(*name)
+        self._kernels: dict[int, Kernel] = {}
         self._outcomes = [Outcome("ok")] * len(job.entrants)
 
     @contextlib.contextmanager
@@ -78,7 +105,7 @@ class Worker:
         self._kernels.pop(position, None)
 
     def _build(self, directives: StageDirectives, cache: bool) -> Kernel:
-        return compile_program(self._program, self._target, directives, "tuner", self._precision, cache)
+        return self._subject.build(self._target, directives, cache)
 
     def compile(self) -> None:
         cache = self._job.compile_limit is None  # not candidates, which would push the user's kernels out
@@ -90,10 +117,10 @@ class Worker:
                 )
                 prepare(self._kernels[position])
                 self._outcomes[position] = Outcome("ok", compile_seconds=time.perf_counter() - start)
-        if self._job.yardstick and not self._yardstick:  # last, when another worker may have cached it
-            kernel = compile_program(self._program, self._target, self._job.yardstick.directives, "", self._precision)
-            self._yardstick.append(self._exam.stopwatch(kernel))
-            self._yardstick[0].sample()
+        if self._job.yardstick and not self._subject.yardstick:  # last, when another worker may have cached it
+            kernel = self._subject.build(self._target, self._job.yardstick.directives, cache=True)
+            self._exam.stopwatch(kernel).sample()
+            self._subject.yardstick = kernel
 
     def check(self) -> None:
         for position, kernel in list(self._kernels.items()):
@@ -103,8 +130,8 @@ class Worker:
 
     def _score(self, candidate: Stopwatch) -> tuple[float, float | None]:
         """Its seconds, and the yardstick's if they are not yet accounted for."""
-        job = self._job
-        watches = [candidate, *self._yardstick] if job.yardstick else [candidate]
+        job, yardstick = self._job, self._subject.yardstick
+        watches = [candidate, self._exam.stopwatch(yardstick)] if job.yardstick and yardstick else [candidate]
         known = job.yardstick and job.yardstick.seconds
 
         def scaled(own: float, beside: float | None = None) -> tuple[float, float | None]:
@@ -179,7 +206,6 @@ def serve(kind: type[Worker] = Worker) -> None:
     descriptor, parent, target, folder = sys.argv[1:]
     watchdog = threading.Thread(target=_leave_with, args=(int(parent), Path(folder)), daemon=True)
     watchdog.start()
-    importlib.import_module("tilewright.codegen.pipeline")  # now, or it would count as the first compile's time
     connection, worker = Connection(int(descriptor)), kind(target, Path(folder))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
