@@ -61,7 +61,8 @@ def parsed(source: str | bytes, *others: str | bytes) -> Iterator[Any]:
 
 
 def _optimise(module: Any, machine: Any) -> None:
-    with binding.create_pipeline_tuning_options(speed_level=2) as options:
+    # Level 2 takes up to twice as long on unrolled code, and its kernels are no faster.
+    with binding.create_pipeline_tuning_options(speed_level=1) as options:
         # Schedules decide what is vectorised and unrolled.
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False

@@ -211,9 +211,7 @@ class Stream:
         recipe.vectorize(lanes)
         tasks: list[str] = []
         if self.parallel:
-            open_loops = [
-                (x.name, x.extent if x.dim.fixed else min(x.extent, 8)) for x in draft.loops if x.dim is not self.major
-            ]
+            open_loops = [(loop.name, loop.extent) for loop in draft.loops if loop.dim is not self.major]
             tasks = [loop.name for loop in draft.loops[: draft.tasks]] or task_loops(open_loops, int(choices["tasks"]))
             recipe.parallel(tasks)
         recipe.partition(draft.borders[-3:] if choices.get("partition", 1) else ())
