@@ -14,7 +14,7 @@ from tests.onnx_models import needs_onnx, onnx  # noqa: F401
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
 COUNTED_WITH = "1.24"  # the page's figures are those of this release of onnx
-SHARDS = 8
+SHARDS = 16
 SAMPLE = {
     "convtranspose": "test_convtranspose_group_2",
     "resize": "test_resize_upsample_sizes_nearest_ceil_half_pixel",
@@ -58,29 +58,34 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def check(case, run):
-    op = tw.from_onnx(case.model)
-    for inputs, outputs in case.data_sets:
-        results = run(op, *map(as_array, inputs))
-        for got, want in zip(results if isinstance(results, tuple) else (results,), outputs, strict=True):
-            np.testing.assert_allclose(got, as_array(want), case.rtol, case.atol, strict=True, err_msg=case.name)
+def check(batch, run):
+    """The cases run side by side in one kernel, since every OpenCL build has a cost of its own."""
+    calls, arrays, wanted = [], [], []
+    for case in batch:
+        op = tw.from_onnx(case.model)
+        for inputs, outputs in case.data_sets:
+            given = [op._fixed(position, as_array(x)) for position, x in enumerate(inputs)]
+            calls.append((op, slice(len(arrays), len(arrays) + len(given))))
+            arrays += given
+            wanted += [(case, as_array(y)) for y in outputs]
+
+    @tw.op
+    def together(*x):
+        results = [op(*x[own]) for op, own in calls]
+        return [y for each in results for y in (each if isinstance(each, tuple) else (each,))]
+
+    for got, (case, want) in zip(run(together, *arrays), wanted, strict=True):
+        np.testing.assert_allclose(got, want, case.rtol, case.atol, strict=True, err_msg=case.name)
 
 
-@pytest.mark.parametrize("module", SAMPLE)
-def test_a_sample(run_cpu_first, module):
-    check(next(case for case in shipped([module]) if case.name == SAMPLE[module]), run_cpu_first)
+def test_a_sample(run_cpu_first):
+    check([next(case for case in shipped(SAMPLE) if case.name == name) for name in SAMPLE.values()], run_cpu_first)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_case_passes(run, shard):
-    failures = []
-    for case in [case for case in cases() if not excluded_by(case)][shard::SHARDS]:
-        try:
-            check(case, run)
-        except (AssertionError, tw.Error) as error:
-            failures.append(f"{case.name}: {error}")
-    assert not failures, "\n".join(failures)
+    check([case for case in cases() if not excluded_by(case)][shard::SHARDS], run)
 
 
 @pytest.mark.slow
@@ -88,7 +93,7 @@ def test_the_page_counts_the_cases_and_excludes_only_what_fails():
     found = [excluded_by(case) for case in cases()]
     for case in filter(excluded_by, cases()):
         with pytest.raises(AssertionError if "averagepool" in case.name else tw.Error):
-            check(case, lambda op, *inputs: op.reference(*inputs))
+            check([case], lambda op, *inputs: op.reference(*inputs))
     if onnx.__version__.startswith(COUNTED_WITH):
         assert {pattern: found.count(pattern) for pattern in exclusions()} == exclusions()
         assert f"{found.count(None)} of the {len(found)} " in PAGE.read_text("utf-8")

@@ -108,9 +108,9 @@ def _channel_dimensions(program: Program, arrays: list[Array]) -> dict[Array, in
             dim = _inherited(array, chosen)
         if dim is None or estimate(array.shape[dim]) < _FEWEST_CHANNELS or array in along_width:
             continue
-        if not any(_flattens(read, dim) for read in uses.get(array, ())):
+        if array not in program.outputs and not any(_flattens(read, dim) for read in uses.get(array, ())):
             chosen[array] = dim
-    return {array: dim for array, dim in chosen.items() if array not in program.outputs}
+    return chosen
 
 
 def _asked(program: Program, array: Compute | Scatter, name: str) -> int:

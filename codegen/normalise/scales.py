@@ -75,12 +75,14 @@ def fold_scales(stage: Stage, facts: Facts) -> Stage:
 
 def _is_fixed(expr: Expr, facts: Facts) -> bool:
     """Whether it is arithmetic on constants that can be evaluated at every point."""
-    if isinstance(expr, Read):
-        static = expr.static
-        return (
-            isinstance(expr.array, Constant) and static is not None and facts.proves(inside(static, expr.array.shape))
-        )
-    return isinstance(expr, Const) or isinstance(expr, Call) and all(_is_fixed(arg, facts) for arg in expr.args)
+    return all(
+        isinstance(node.array, Constant)
+        and node.static is not None
+        and facts.proves(inside(node.static, node.array.shape))
+        if isinstance(node, Read)
+        else isinstance(node, Const | Call | Index)
+        for node in walk(expr)
+    )
 
 
 def _affine_chain(body: Expr, total: Reduce, weights: Read, facts: Facts) -> tuple[Expr, Expr, Expr]:
