@@ -27,7 +27,7 @@ from tilewright.dsl.dtypes import (
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Bitcast, call, cast, const, constant_value, select
 from tilewright.dsl.index import Cond, Index
-from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH, MAX_INDEX_WEIGHT
+from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH, MAX_INDEX_FACTOR, MAX_INDEX_WEIGHT
 from tilewright.dsl.nodes import Expr
 
 
@@ -81,15 +81,20 @@ class Operand:
         return self._apply(lambda a: Scalar(cast(as_scalar(a).node, as_dtype(dtype))), self)
 
 
+def _outgrows_indices(node: Expr) -> bool:
+    """Such arithmetic is done on int64 values instead: those wrap, as a hash needs, and share their parts."""
+    if isinstance(node, Index) and any(max(abs(k), abs(node.offset)) > MAX_INDEX_FACTOR for _, k in node.terms):
+        return True
+    return isinstance(node, Index | Cond) and node.weight > MAX_INDEX_WEIGHT
+
+
 class Scalar(Operand):
     """One value inside an op. A weak one (a literal, an axis, a size) takes the dtype of what it meets."""
 
     def __init__(self, node: Expr, weak: bool = False) -> None:
         if node.depth > MAX_EXPRESSION_DEPTH:
             raise Error(f"an expression is nested over {MAX_EXPRESSION_DEPTH} deep: use a reduction, or more stages")
-        if isinstance(node, Index | Cond) and node.weight > MAX_INDEX_WEIGHT:  # sharing would make it grow without end
-            node = call("xor", node, const(0, node.dtype))
-        self.node = node
+        self.node = call("xor", node, const(0, node.dtype)) if _outgrows_indices(node) else node
         self.weak = weak
 
     @property

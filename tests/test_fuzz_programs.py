@@ -38,7 +38,9 @@ def test_random_programs(name, count, request):
 
 def found(title, body, tensors, *stages, **rest):
     """The tensors are x, y and z, and float32 unless a dtype follows the shape."""
-    tensors = [(*each, False)[:3] if each and isinstance(each[0], tuple) else (each, "float32", False) for each in tensors]
+    tensors = [
+        (*each, False)[:3] if each and isinstance(each[0], tuple) else (each, "float32", False) for each in tensors
+    ]
     lines = [f"def fuzzed({', '.join('xyz'[: len(tensors)])}):", *body.strip().splitlines()]
     source = "\n    ".join(line.strip() for line in lines)
     return pytest.param(Case(source, tensors, stages="\n".join(f"stages.{each}" for each in stages), **rest), id=title)
@@ -83,6 +85,21 @@ FOUND = [
         "a scatter that always misses",
         'return tw.scatter((3, 4), (3,), lambda p: (p, -1), lambda p: x[p], outside="error")',
         [(3,)],
+    ),
+    found(
+        "a shifted tail beside a reduction that is empty",
+        "return tw.compute(x.shape, lambda i: x[i] + tw.sum(lambda r: x[r] * x[i], x.shape[0] - 3))",
+        [("n",)],
+        'out = [{ split = "i", by = 4, tail = "shift" }]',
+        sizes={"n": 3},
+    ),
+    found(
+        "a padded copy beside a reduction that is empty",
+        """n = x.shape[0]
+        return tw.compute((3,), lambda i: tw.where(i < n, y.get((i,), 7), 5) + tw.sum(lambda r: x[r], n - 2))""",
+        [("n",), ("m",)],
+        'out = [{ pack = "y" }]',
+        sizes={"n": 2, "m": 5},
     ),
 ]
 

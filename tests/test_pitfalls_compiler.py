@@ -109,6 +109,12 @@ def test_index_arithmetic_beyond_32_bits(target):
     assert_same(tw.compile(wide, tw.spec(("n",), "float32"), target=target)(x), want)
 
 
+@pytest.mark.parametrize(("a", "b"), [(6364136223846793005, 1), (2654435761, 2**38 + 5)])
+def test_a_hash_of_an_index_wraps_like_int64(a, b, run):
+    hashed = tw.op(lambda: tw.compute((9,), lambda i: tw.maximum((i * a * b + 1) // 3, 0) % 37))
+    assert_same(run(hashed), np.maximum((np.arange(9) * a * b + 1) // 3, 0) % 37)
+
+
 @pytest.mark.slow
 def test_an_output_of_over_two_gigabytes():
     y = ops.upsample2d(np.uint8([1, 2]).reshape(1, 1, 2, 1), size=(65538, 32768))[0, 0]

@@ -86,7 +86,7 @@ def graph_of(program: Program, directives: StageDirectives, precision: str = "ex
 
     allow_deep_expressions()
     keep = {
-        name: next((each.dimension for each in listed if isinstance(each, Innermost)), None)
+        name: next((each for each in listed if isinstance(each, Innermost)), None)
         for name, listed in directives.items()
         if listed != (Inline(True),)
     }

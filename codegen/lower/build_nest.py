@@ -46,6 +46,7 @@ class _Builder:
     def __init__(self, plan: Plan, target: Target, stored: dict[Array, Plan]) -> None:
         self.plan, self.stage, self.target = plan, plan.stage, target
         self.stored = stored | {each.stage.array: each for each in plan.attached}
+        self.totals = 0  # counted to give each its own name
         self.itemsize = widest_itemsize(self.stage.body)
         self.lanes = [loop for loop in plan.loops.order if loop.kind == "vector"]  # around the statement being built
 
@@ -158,7 +159,9 @@ class _Builder:
         if reduction.kind in ("argmax", "argmin"):
             starts.append(identity(reduction.kind, reduction.term.dtype))
         shape, at = tuple(loop.extent for loop in tile), tuple(loop.var.index for loop in tile)
-        arrays = [Local(name, shape, s.dtype, True) for name, s in zip(("total", "extreme"), starts, strict=False)]
+        names = [f"{name}{self.totals + 1 if self.totals else ''}" for name in ("total", "extreme")]
+        self.totals += 1
+        arrays = [Local(name, shape, s.dtype, True) for name, s in zip(names, starts, strict=False)]
         clear = tuple(Assign(array, at, value) for array, value in zip(arrays, starts, strict=True))
         return (*map(Declare, arrays), *clear), [Read(array, at) for array in arrays]
 

@@ -23,6 +23,7 @@ from tilewright.dsl.index import (
     substitute_index,
 )
 from tilewright.dsl.limits import MAX_EXTENT, MAX_UNROLLED_STATEMENTS, MAX_VECTOR_LANES
+from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
 from tilewright.dsl.stages import Stage, disjoint_axes
 from tilewright.runtime.targets import CpuTarget, Target
@@ -86,6 +87,12 @@ class Loops:
     @property
     def inside(self) -> Facts:
         return self.facts.over(loop.axis for loop in self.order)
+
+    def facts_for(self, expr: Expr) -> Facts:
+        """What holds where `expr` is used. A point is stored even if its reduction has no terms."""
+        points = [loop for loop in self.order if not loop.reduces or self.stage.combine]
+        in_terms = any(loop.var in expr.variables for loop in self.order if loop not in points)
+        return self.inside if in_terms else self.facts.over(loop.axis for loop in points)
 
     def find(self, name: str) -> Loop:
         for loop in self.order:
@@ -253,7 +260,6 @@ class Loops:
             raise ScheduleError("parallel loops share one set of tasks, so they must be adjacent: reorder them")
         if parallel and self.stage.reduction and any(loop.reduces for loop in self.order[: parallel[0]]):
             raise ScheduleError("a parallel loop cannot lie inside a reduction loop: reorder it outward")
-        inside = self.inside
-        self.values = {axis: simplify_index(value, inside) for axis, value in self.values.items()}
-        simple = [(guard, simplify_cond(guard.cond, inside)) for guard in self.guards]
+        self.values = {axis: simplify_index(value, self.facts_for(value)) for axis, value in self.values.items()}
+        simple = [(guard, simplify_cond(guard.cond, self.facts_for(guard.cond))) for guard in self.guards]
         self.guards = [replace(g, cond=part) for g, cond in simple if cond is not TRUE for part in conjuncts(cond)]

@@ -29,6 +29,7 @@ from tilewright.dsl.expr import (
     walk,
 )
 from tilewright.dsl.expr import replace as swap
+from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import ZERO, Cond, Index, Var, fresh_var, maximum
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
@@ -95,14 +96,15 @@ def pack_with_padding(
     if not found:
         return stage, []
     nested, sizes = dict(stage.nested_axes), loops.facts
-    facts = loops.facts.over([*stage.axes, *stage.reduce_axes, *stage.nested_axes])
     axes = [fresh_var(f"i{dim}") for dim in range(len(array.shape))]
     element = Read(array, tuple(var.index for var in axes))
     by_value: dict[Expr, dict[Expr, Read]] = {}
     for read in found:
+        terms = [axis for axis in (*stage.reduce_axes, *stage.nested_axes) if axis.var in read.variables]
+        facts = loops.facts.over([*stage.axes, *terms])
         edges = set(conjuncts(simplify_cond(inside(read.static or (), array.shape), facts)))
 
-        def is_edge(node: Expr, edges: set[Cond] = edges) -> bool:
+        def is_edge(node: Expr, edges: set[Cond] = edges, facts: Facts = facts) -> bool:
             if isinstance(node, Cond):
                 return not node.variables or set(conjuncts(simplify_cond(node, facts))) == edges
             return isinstance(node, Index) and not node.terms
@@ -115,7 +117,8 @@ def pack_with_padding(
     copies: list[Stage] = []
     swaps: dict[Expr, Expr] = {}
     for value, operands in by_value.items():
-        in_loops = [simplify(substitute(read, loops.values), loops.inside) for read in operands.values()]
+        in_loops = [substitute(read, loops.values) for read in operands.values()]
+        in_loops = [simplify(read, loops.facts_for(read)) for read in in_loops]
         uses = [Use(read, around) for read in in_loops if isinstance(read, Read)]
         spans = [touched(uses, dim, sizes) for dim in range(len(axes))]
         known = [each for each in spans if each]

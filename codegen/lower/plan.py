@@ -116,7 +116,8 @@ class _Planner:
             if array in self.inlined:
                 stage = inline(self.inlined[array], stage)
                 if array in stage.producers:
-                    raise ScheduleError(f"stage {array.name!r}: cannot inline it, as it is read at loaded indices")
+                    with blame(array.name, self.directives[array.name][0]):
+                        raise ScheduleError("cannot inline it, as it is read at loaded indices")
         return stage
 
     def add(self, stage: Stage, place: Place | None = None) -> None:

@@ -17,9 +17,12 @@ from tilewright.dsl.conditions import all_of
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.stages import Graph
 from tilewright.dsl.tensors import Compute, Program, Scatter, topological
+from tilewright.schedules.directives import Innermost
 
 
-def normalise(program: Program, keep: Mapping[str, str | None], precision: Literal["exact", "tf32"] = "exact") -> Graph:
+def normalise(
+    program: Program, keep: Mapping[str, Innermost | None], precision: Literal["exact", "tf32"] = "exact"
+) -> Graph:
     """Stages named in `keep` stay stages of their own, since a schedule speaks of them. See `choose_layouts`."""
     program, innermost = choose_layouts(program, keep)
     facts = Facts().assume(all_of(requirement.cond for requirement in program.requirements))

@@ -17,6 +17,7 @@ from tilewright.dsl.expr import Array, Call, Read, Reduce, Select, reads, transf
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.tensors import Compute, Constant, Program, Scatter, expressions, producers, topological
 from tilewright.dsl.work import estimate
+from tilewright.schedules.directives import Innermost
 from tilewright.schedules.patterns import main_read
 
 Item = TypeVar("Item")
@@ -113,16 +114,16 @@ def _channel_dimensions(program: Program, arrays: list[Array]) -> dict[Array, in
     return chosen
 
 
-def _asked(program: Program, array: Compute | Scatter, name: str) -> int:
-    names = dimension_names(array)
+def _asked(program: Program, array: Compute | Scatter, asked: Innermost) -> int:
+    name, names, stage = asked.dimension, dimension_names(array), f"stage {array.name!r}"
     if name not in names:
-        raise ScheduleError(f"stage {array.name!r}: there is no dimension {name!r}. {suggest(name, names)}")
+        raise ScheduleError(f"{stage}: there is no dimension {name!r}. {suggest(name, names)}", asked.where)
     if array in program.outputs and name != names[-1]:
-        raise ScheduleError(f"stage {array.name!r}: a result of the op keeps the layout that it is declared with")
+        raise ScheduleError(f"{stage}: a result of the op keeps the layout that it is declared with", asked.where)
     return len(names) - 1 - names[::-1].index(name)
 
 
-def choose_layouts(program: Program, given: Mapping[str, str | None]) -> tuple[Program, dict[str, str]]:
+def choose_layouts(program: Program, given: Mapping[str, Innermost | None]) -> tuple[Program, dict[str, str]]:
     """The program with its intermediates permuted, and the dimension that became innermost in each of those.
 
     `given` names that dimension, or None for the declared order, for the stages that have a schedule.

@@ -82,6 +82,10 @@ class Writer:
         if not (self.symbolic and self.chance(0.5)):
             return fixed(value)
         known = [Size(*each) for each in self.sizes.items() if each[1] <= room]
+        if known and self.chance(0.12):  # so that one loop being empty says something about another
+            name, whole = self.pick(known)
+            less = self.pick([whole, min(whole, 2)])
+            return Size(f"({name} - {less})", whole - less)
         return self.pick(known) if known and self.chance(0.3) else self.symbol(value)
 
     def derived(self, text, value, parts):
