@@ -91,6 +91,7 @@ REFUSED = [
     (lambda: S().stage("best").vectorize("v"), "update the same element"),
     (lambda: S().stage("best").reorder("v", "u"), "decides which term wins"),
     (lambda: S().stage("best").fuse("v", "u"), "decides which term wins"),
+    (lambda: S().stage("best").split("u", 4).reorder("u_inner", "v", "u_outer").fuse("u_outer", "u_inner"), "wins"),
     (lambda: S().stage("best").split_reduction("u", 2), "decides which term wins"),
     (lambda: S().stage("best").accumulate("v"), "a sum, product, max or min"),
     (lambda: S().split("r", 3, tail="shift"), "counted twice"),

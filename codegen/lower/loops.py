@@ -155,15 +155,15 @@ class Loops:
         if len({loop.reduces for loop in parts}) > 1:
             raise ScheduleError(f"cannot fuse {' and '.join(fuse.loops)}: only some of them are reduction loops")
         if parts[0].reduces:
-            rest = [loop for loop in self.order if loop.reduces and loop not in parts]
-            self._check_order(sorted(rest + parts[:1], key=lambda loop: loop.rank), parts)
+            self._check_order([loop for loop in self.order if loop.reduces and loop not in parts[1:]], parts)
         var = fresh_var(fuse.into or "_".join(fuse.loops))
         values: dict[Var, Index] = {}
         remaining = var.index
         for loop in reversed(parts[1:]):
             values[loop.var], remaining = remaining % loop.extent, remaining // loop.extent
         values[parts[0].var] = remaining
-        self._exchange(parts, [replace(parts[0], var=var, extent=product(loop.extent for loop in parts))], values)
+        first = next((loop for loop in parts if loop.extent.constant != 1), parts[0])
+        self._exchange(parts, [replace(first, var=var, extent=product(loop.extent for loop in parts))], values)
 
     def reorder(self, reorder: d.Reorder) -> None:
         moved = [self.find(name) for name in reorder.loops]
