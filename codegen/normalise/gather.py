@@ -104,6 +104,9 @@ def _invert(scatter: Scatter, facts: Facts) -> Stage | None:
     if _failures(simplify(scatter.where, everywhere)) - checked:
         return None  # a gather never visits the points outside, which have to fail
     over, splits, guard = split_periodic(scatter.over, targets, facts)
+    # An axis of extent 1 that is a target by itself has been solved already.
+    over = [axis for axis in over if axis.extent is not ONE or axis.var.index not in targets]
+    splits |= {var: ZERO for var, extent in scatter.over if extent is ONE and var.index in targets}
     solution = _Solution(list(over), facts.over(over), conditions=[guard])
     targets = [simplify_index(substitute_index(target, splits), solution.facts) for target in targets]
     axes: dict[int, Axis] = {}

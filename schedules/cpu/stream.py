@@ -161,7 +161,7 @@ class Stream:
         rows = size_of(self.plain[:depth])
         row = max(sum(self.pattern.elements(stage.array) * stage.array.dtype.itemsize for stage in stages) // rows, 1)
         room = (self.target.l2_bytes if halo else self.target.l1_bytes) // 4 // row
-        most = min(max(room, 2 * halo), rows // 8, self.host.size)
+        most = min(max(room, 2 * halo), rows // 8 if self.host.fixed or not halo else 8 * halo, self.host.size)
         return max([count for count in (2, 4, 8, 16, 32) if count <= most], default=1)
 
     def _step(self, flat: int, vectors: int) -> int:
