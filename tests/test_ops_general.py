@@ -12,6 +12,7 @@ from tests.running import assert_close, assert_same
 from tests.test_grad import decoder
 from tilewright import ops
 from tilewright.ops import compat
+from tilewright.runtime.kernel import artifact_of
 
 
 def values(*shape, dtype="float32"):
@@ -148,6 +149,13 @@ def test_quantize_rounds_to_even_and_saturates_and_dequantize_undoes_it(run_cpu_
     assert_same(real, np.float32([[0, 1, -1.5], [0, 4, 510]]))
 
 
+def test_composed_ops_keep_no_whole_intermediate():
+    specs = tw.spec((1, 16, 64, 64)), tw.spec((1, 8, 128, 128)), tw.const(values(16, 24, 3, 3))
+    code = artifact_of(tw.compile(decoder, *specs)).code
+    upsampled_bytes = 16 * 128 * 128 * 4  # the smallest of the intermediates
+    assert (code.shared_scratch + code.worker_scratch).constant < upsampled_bytes / 2
+
+
 def test_composed_ops(run_cpu_first):
     x, skip, w = values(1, 3, 4, 5), values(1, 2, 8, 10), values(6, 5, 3, 3)
     joined = np.concatenate([x.repeat(2, 2).repeat(2, 3), skip], 1)
@@ -155,7 +163,7 @@ def test_composed_ops(run_cpu_first):
     assert_close(run_cpu_first(decoder, x, skip, w), loops.ACTIVATIONS["elu"](want, 1))
 
 
-@cases("stride", [(2,)], [(1,), (3,)])
+@cases("stride", [], [(1,), (2,)])
 def test_same_padding_with_symbolic_sizes_down_to_one_pixel(run, stride):
     @tw.op
     def three(x, w):

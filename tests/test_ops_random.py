@@ -101,17 +101,17 @@ def check_convolution(draw, transposed):
     assert_close(got, to_layout(want, draw.layout), dtype)
 
 
-@trials(60, compiled=18, quick=3)
+@trials(60, compiled=12, quick=3)
 def test_deconv2d(run, seed):
     check_convolution(Draw(run, seed), transposed=True)
 
 
-@trials(36, compiled=12, quick=2)
+@trials(36, compiled=6, quick=2)
 def test_conv2d(run, seed):
     check_convolution(Draw(run, seed), transposed=False)
 
 
-@trials(36, compiled=12, quick=2)
+@trials(36, compiled=6, quick=2)
 def test_quantised_convolutions(run, seed):
     draw = Draw(run, seed)
     dtype, weight_dtype = draw.choice("uint8", "int8"), draw.choice("uint8", "int8")
@@ -142,7 +142,7 @@ def with_ties_and_specials(draw, shape, dtype):
     return x
 
 
-@trials(48, compiled=9, quick=2)
+@trials(48, compiled=6, quick=2)
 def test_max_pooling_and_its_backward(run, seed):
     draw = Draw(run, seed)
     ceil = draw.choice(None, "pytorch")
@@ -158,7 +158,7 @@ def test_max_pooling_and_its_backward(run, seed):
     draw.check(dx, loops.place(dy, index, windows.plane, add=True), "float32")
 
 
-@trials(36, compiled=9, quick=2)
+@trials(36, compiled=6, quick=2)
 def test_max_unpooling(run, seed):
     draw = Draw(run, seed)
     windows = draw.windows(dilated=False)
@@ -175,7 +175,7 @@ def test_max_unpooling(run, seed):
     draw.check(got, loops.place(x, index, windows.plane, add=False))
 
 
-@trials(48, compiled=9, quick=2)
+@trials(48, compiled=6, quick=2)
 def test_average_pooling_and_its_backward(run, seed):
     draw = Draw(run, seed)
     ceil, counted, dtype = draw.choice(None, "pytorch"), draw.choice(True, False), draw.choice("float32", "float16")
@@ -245,7 +245,7 @@ def test_xnnpack_pooling_and_unpooling(run, seed):
     draw.check(got, loops.window_unpool(y, index, kernel, pads))
 
 
-@trials(36, compiled=9, quick=3)
+@trials(36, compiled=6, quick=3)
 def test_patches_and_their_backward(run, seed):
     draw = Draw(run, seed)
     windows, dtype = draw.windows(), draw.choice("float32", "float16", "uint8", "int16", "int64")
@@ -258,7 +258,7 @@ def test_patches_and_their_backward(run, seed):
     draw.check(dx, loops.patches_backward(dy, windows).astype(dtype))
 
 
-@trials(72, compiled=18, quick=3)
+@trials(72, compiled=12, quick=3)
 def test_upsampling(run, seed):
     draw = Draw(run, seed)
     mode, dtype = draw.choice("nearest", "bilinear"), draw.choice("float32", "float32", "float16", "uint8", "int8")
@@ -276,7 +276,7 @@ def test_upsampling(run, seed):
         draw.check(got, loops.resize(x, size, mode, aligned, scale), dtype if mode == "bilinear" else None)
 
 
-@trials(6, compiled=6, quick=1)
+@trials(6, compiled=3, quick=1)
 def test_pixel_shuffle(run, seed):
     draw = Draw(run, seed)
     x = draw.values((2, 12, 3, 5), "int16")

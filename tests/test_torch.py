@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import shutil
 import subprocess
 import sys
 
@@ -125,6 +126,7 @@ def test_opcheck_and_gradcheck(torch, op, shapes, attributes, channels_last):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_torch_compile_makes_one_graph_for_every_size(torch, backend):
+    need(backend != "inductor" or shutil.which("c++"), "Inductor needs a C++ compiler")
     functional = torch.nn.functional
     pool, unpool = tw.to_torch(ops.max_pool2d, kernel=2, return_indices=True), tw.to_torch(ops.max_unpool2d, kernel=2)
 
