@@ -2,7 +2,9 @@
 
 import textwrap
 import traceback
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import numpy as np
 
@@ -10,12 +12,14 @@ import tilewright as tw
 from tests.fuzz.arrays import Guarded, random_values
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
+from tilewright.codegen.lower import storage
 from tilewright.compiler import compile_program
 from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
 from tilewright.runtime.targets import resolve_target
+from tilewright.schedules.cpu import common
 from tilewright.schedules.file import format_schedule, parse_schedules
 
 LONGEST_SOURCE = 900  # characters: many small programs find more than a few large ones
@@ -66,6 +70,16 @@ def traced(case):
         raise Invalid(str(error)) from None
 
 
+@contextmanager
+def scaled_down(case):
+    """For odd seeds, tiny programs get what only large ones would: threads, and buffers too big for the stack."""
+    with ExitStack() as patches:
+        if case.seed % 2:
+            patches.enter_context(mock.patch.multiple(storage, _CPU_STACK_BYTES=64, _GPU_PRIVATE_BYTES=64))
+            patches.enter_context(mock.patch.object(common, "_THREAD_CYCLES", 0))
+        yield
+
+
 def draw_op(random, target):
     while len((op := random_op(random))[0]) > LONGEST_SOURCE:
         pass
@@ -77,7 +91,9 @@ def draw_schedule(random, case):
     if scheduler == "default":
         return case
     draw = sketch_schedule if scheduler == "sketches" else directive_schedule
-    return replace(case.scheduled(draw(random, traced(case)[0], resolve_target(case.target))), scheduler=scheduler)
+    with scaled_down(case):
+        directives = draw(random, traced(case)[0], resolve_target(case.target))
+    return replace(case.scheduled(directives), scheduler=scheduler)
 
 
 def compiled(case, program):
@@ -110,7 +126,8 @@ def check(case):
         if error.message.startswith("fuzzed: "):  # the sizes miss a requirement
             raise Invalid(str(error)) from None
         expected = None
-    kernel, directives = compiled(case, program)
+    with scaled_down(case):
+        kernel, directives = compiled(case, program)
     rng = np.random.default_rng(case.seed)
     for at_end in (True, False):
         given = [Guarded.holding(x, at_end, case.views, rng.integers(2)) for x in inputs]
