@@ -18,7 +18,7 @@ from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.targets import CpuTarget, resolve_target
 from tilewright.schedules.cpu import common
 from tilewright.schedules.file import format_schedule, parse_schedules
 
@@ -39,6 +39,14 @@ class Case:
     seed: int = 0  # of the data and where it lies
     views: bool = False
     scheduler: str = "default"  # the stages came from random "directives", or from the choices of "sketches"
+
+    @property
+    def hardware(self):
+        """Most of the time, an OpenCL device of any kind gets the schedules of a small GPU."""
+        target = resolve_target(self.target)
+        if isinstance(target, CpuTarget) or not self.seed % 3:
+            return target
+        return replace(target, is_gpu=True, compute_units=1, max_group_size=128, local_bytes=16384)
 
     @property
     def directives(self):
@@ -92,7 +100,7 @@ def draw_schedule(random, case):
         return case
     draw = sketch_schedule if scheduler == "sketches" else directive_schedule
     with scaled_down(case):
-        directives = draw(random, traced(case)[0], resolve_target(case.target))
+        directives = draw(random, traced(case)[0], case.hardware)
     return replace(case.scheduled(directives), scheduler=scheduler)
 
 
@@ -104,7 +112,7 @@ def compiled(case, program):
     }
     while True:
         try:
-            return compile_program(program, resolve_target(case.target), directives, "fuzzer", cache=False), directives
+            return compile_program(program, case.hardware, directives, "fuzzer", cache=False), directives
         except ScheduleError as error:
             if case.scheduler != "directives" or not directives:
                 raise
