@@ -20,7 +20,8 @@ from tilewright.schedules.patterns import Dim, Pattern, is_constant, main_read, 
 LARGEST_BODY = 340  # multiply-adds in the unrolled body: it should fit the cache of decoded instructions
 _LATENCY = 4  # cycles before an accumulator can take its next term
 _ISSUED = 3.3  # instructions in a cycle
-_L2_BYTES_PER_CYCLE = 100  # what a panel outside L1 adds to a step, as measured; most of its cost is hidden
+# What a load adds to a step, and a byte of a panel in L2 or beyond it. Fitted: most of their cost is hidden.
+_LOAD_CYCLES, _L2_BYTE_CYCLES, _FAR_BYTE_CYCLES = 0.14, 0.004, 0.02
 
 
 class Shape(NamedTuple):
@@ -171,7 +172,9 @@ class Contraction:
         cycles = max(accumulators / 2, loads / 2, (accumulators + loads + 3 / size_of(taps)) / _ISSUED, _LATENCY)
         if self.along_pixels and size_of(self.deep) * 128 > self.target.l1_bytes:  # each channel's lines come from L2
             cycles += (columns + (len(taps) > 1)) * (vectors + bool(self.taps)) / size_of(taps)
-        cycles += 0.08 * loads + (panel / _L2_BYTES_PER_CYCLE if self.panel_bytes(shape) > self.target.l1_bytes else 0)
+        cycles += _LOAD_CYCLES * loads
+        if (whole := self.panel_bytes(shape)) > self.target.l1_bytes:
+            cycles += panel * (_L2_BYTE_CYCLES if whole <= self.target.l2_bytes // 2 else _FAR_BYTE_CYCLES)
         # Unrolled taps keep the inputs that neighbouring rows share in registers, which the tile needs.
         return cycles * 1.2 if taps and not self.along_pixels and size_of(self.deep) > 4 else cycles
 
