@@ -9,13 +9,11 @@ import pytest
 import tilewright as tw
 from tests.running import assert_close
 from tilewright import ops
-from tilewright.compiler import graph_of, tunable
+from tilewright.compiler import graph_of
 from tilewright.declare import program_of
 from tilewright.dsl.expr import Call, walk
 from tilewright.runtime.kernel import artifact_of
-from tilewright.runtime.targets import resolve_target
 from tilewright.tuning.isolate import isolate
-from tilewright.tuning.problem import Problem
 
 
 def noise(*shape, seed=0):
@@ -138,12 +136,9 @@ def test_the_default_schedule_written_out_gives_the_same_loops(tmp_path):
 
 
 def test_the_tuner_times_a_stage_in_the_layouts_of_the_whole():
-    program = program_of(network, IMAGE)
-    roots = tunable(program, resolve_target("cpu"))
-    stage, (sketch, *_) = next(root for root in roots if root[0].name == "relu.out")
-    part = isolate(Problem(program, "exact", {}, {}, tuple(each.name for each, _ in roots)), stage.name)
-    (alone,) = graph_of(part, sketch.directives(sketch.default)).stages
-    assert [array.shape for array in (alone.array, part.inputs[0])] == [stage.array.shape] * 2
+    graph = graph_of(program_of(network, IMAGE), {})
+    part = isolate(graph, "relu.out", [stage.name for stage in graph.stages])
+    assert [[size.offset for size in array.shape] for array in part.inputs + part.outputs] == [[2, 3, 5, 16]] * 2
 
 
 def test_activations_residuals_upsampling_and_concatenation_are_not_stored():
