@@ -179,7 +179,7 @@ def _summary(results: list[dict[str, Any]]) -> Iterator[str]:
                 yield f"{name}, {precision}: {mean}, {worst}"
 
 
-def _jobs(rows: list[Row], tensor_cores: bool) -> list[Job]:
+def jobs_of(rows: list[Row], tensor_cores: bool) -> list[Job]:
     contractions = [row for row in rows if row.op in (*CONVOLUTIONS, "matmul") and row.groups == 1]
     rounded = [row for row in contractions if tensor_cores and row.set != "generated"]
     return [Job(at_gpu_batch(row), "exact") for row in rows] + [Job(at_gpu_batch(row), "tf32") for row in rounded]
@@ -198,7 +198,7 @@ def _tune(jobs: list[Job], arguments: argparse.Namespace) -> int:
 
 def main(rows: list[Row], arguments: argparse.Namespace) -> int:
     target = resolve_target("opencl")
-    jobs = _jobs(rows, getattr(target, "nvidia_capability", 0) >= 80)
+    jobs = jobs_of(rows, getattr(target, "nvidia_capability", 0) >= 80)
     if arguments.tune:
         return _tune(jobs, arguments)
     try:

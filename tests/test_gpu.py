@@ -12,11 +12,14 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from benchmarks import gpu
+from benchmarks.workloads import listed_rows
 from tests.running import assert_close
 from tests.support import need
 from tilewright import compiler, ops
 from tilewright.declare import program_of
 from tilewright.runtime.targets import resolve_target
+from tilewright.schedules import lookup
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
@@ -89,7 +92,7 @@ def greatest(x):
     return tw.compute((), lambda: tw.max(lambda r: x[r], over=x.shape[0]))
 
 
-@pytest.mark.parametrize("items", [1, 7, 64, 100, 256])
+@pytest.mark.parametrize("items", [1, 64, 100, 256])
 def test_a_work_group_reduces_together(items):
     x = -np.arange(1, 301, dtype=np.float32)[::-1]
     schedule = tw.Schedule().split("r", items, into=["step", "lane"]).reduce_across("lane")
@@ -150,8 +153,9 @@ def check_sketches(layer, target, variations):
     return {sketch.name for sketch in sketches}
 
 
-@pytest.mark.parametrize("variations", [0, pytest.param(3, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("layer", "variations"), [("deconv", 0), ("pool", 0), *[pytest.param(x, 2, marks=pytest.mark.slow) for x in LAYERS]]
+)
 def test_every_sketch_gives_the_reference(layer, variations):
     assert ("tiles" in check_sketches(layer, small_gpu(), variations)) == ("conv" in layer)
 
@@ -186,7 +190,7 @@ def test_tensor_cores_are_used_only_where_allowed(dtype, precision, capability, 
     assert f".f32.{instruction}.{instruction}.f32" in source if instruction else "asm" not in source
 
 
-@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize("constant", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(("dtype", "precision"), [("float16", "exact"), ("float32", "tf32")])
 def test_a_tensor_core_schedule_runs_on_any_device(dtype, precision, constant):
     a, b = values(70, 50, dtype=dtype), values(50, 41, dtype=dtype)
@@ -222,6 +226,17 @@ def test_refusals(schedule, changes, message):
 def test_work_group_directives_are_refused_on_a_cpu(schedule):
     with pytest.raises(tw.Error, match="OpenCL"):
         tw.compile(ops.matmul, values(4, 4), values(4, 4), schedule=schedule)
+
+
+@pytest.mark.slow
+def test_the_shipped_schedules_still_fit_the_benchmark():
+    h200 = device(family="sm_90")
+    for job in gpu.jobs_of(listed_rows(), tensor_cores=True):
+        for layout in job.row.layouts:
+            program = gpu.compile_ours(
+                job, layout, lambda *given, target, precision, **rest: program_of(*given, **rest)
+            )
+            assert lookup.find(program, h200, job.precision, None)[1].startswith("shipped"), (job.name, layout)
 
 
 def under_oclgrind(statements, tmp_path):

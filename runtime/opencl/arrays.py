@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,8 +65,18 @@ def check_allocation(device: cl.Device, size: int) -> None:
 
 
 @functools.cache
-def _pool(queue: cl.CommandQueue) -> MemoryPool:
-    return MemoryPool(ImmediateAllocator(queue))
+def _pool(queue: cl.CommandQueue) -> Callable[[int], PooledBuffer]:
+    """A new block is placed by a command. NVIDIA's driver crashes if other threads use its queue meanwhile."""
+    placing, lock = cl.CommandQueue(queue.context, queue.device), threading.Lock()
+    pool = MemoryPool(ImmediateAllocator(placing))
+
+    def allocate(size: int) -> PooledBuffer:
+        with lock:
+            block = pool(size)
+            placing.finish()
+        return block
+
+    return allocate
 
 
 class Allocator:
