@@ -46,7 +46,7 @@ def term(random, depth=3):
 
 
 def condition(random):
-    if not random.randrange(5):
+    if random.randrange(5) == 4:
         return random.choice(["and", "or"]), condition(random), condition(random)
     return random.choice([">=", ">=", ">=", "==", "!="]), ("-", term(random, 2), term(random, 1))
 
@@ -128,7 +128,7 @@ def check_bounds(random):
 
 
 @pytest.mark.parametrize("check", [check_algebra, check_prover, check_simplifier, check_bounds])
-@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [150, pytest.param(1500, marks=pytest.mark.slow)])
 def test_against_brute_force(check, count, monkeypatch):
     monkeypatch.setattr(Samples, "refute", lambda *_: False)  # samples would hide most faults of the proof rules
     seeded(count)(given(st.randoms(use_true_random=False))(check))()

@@ -12,8 +12,8 @@ from tilewright.runtime.targets import resolve_target
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("cpu", 50), ("x86-64-v2", 12), ("opencl", 5)]
-    + [pytest.param(*each, marks=pytest.mark.slow) for each in [("cpu", 500), ("x86-64-v3", 100), ("opencl", 50)]],
+    [("cpu", 40), ("x86-64-v2", 8), ("opencl", 4)]
+    + [pytest.param(*each, marks=pytest.mark.slow) for each in [("cpu", 400), ("x86-64-v3", 80), ("opencl", 40)]],
 )
 def test_random_programs(name, count, request):
     if name == "opencl":

@@ -164,7 +164,9 @@ class Shaper:
 
     def pack(self, tensor):
         at = self.random.choice(["", self.random.choice(self.places())])
-        self.directives.append(d.Pack(tensor, at, self.layout(at)))
+        layout = self.layout(at)
+        last = 0 if not layout and len(self.directives) % 3 == 0 else -1
+        self.directives.append(d.Pack(tensor, at, layout, last=last))
 
     def prefetch(self, tensor):
         ahead, at = sorted(self.random.choices(self.places(), k=2), key=self.places().index)
