@@ -76,7 +76,7 @@ class Schedule:
         return self._add("compute_at", place, **options)
 
     def pack(self, tensor: str, **options: Any) -> Schedule:
-        """Read `tensor` through a copy. Options: `at`, `layout`, `image`."""
+        """Read `tensor` through a copy. Options: `at`, `layout`, `last`, `image`."""
         return self._add("pack", tensor, **options)
 
     def accumulate(self, loop: str, **options: Any) -> Schedule:
