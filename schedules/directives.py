@@ -83,13 +83,15 @@ class ComputeAt(Directive):
 class Pack(Directive):
     """Read `tensor` through a copy, made inside the loop `at` or else before the stage.
 
-    With `layout` the copy has one axis per named loop. Without, it keeps the tensor's axes and gains its padding.
+    With `layout` the copy has one axis per named loop. Without, it keeps the tensor's axes and gains its padding,
+    and `last` says which of those axes, counted from 0, lies innermost.
     """
 
     tensor: str
     at: str = ""
     layout: tuple[str, ...] = ()
     image: bool = False  # OpenCL: keep the copy, which must be of a constant, in an image2d_t
+    last: int = -1
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ def test_a_long_float_sum_keeps_its_accuracy():
 CASES = {
     "deconv": (ops.deconv2d, [(2, 9, 21, 36)], [(36, 20, 3, 4), (20,)], {"stride": 2, "padding": 1, "layout": "NHWC"}),
     "deconv_planar": (ops.deconv2d, [(1, 33, 9, 37)], [(33, 3, 5, 5)], {"stride": 3, "padding": 2}),
+    "deconv_turned": (ops.deconv2d, [(1, 9, 37, 33)], [(33, 2, 5, 5)], {"stride": 3, "padding": 2, "layout": "NHWC"}),
+    "transpose": (ops.transpose, [(70, 45)], [], {}),
     "deconv_variable": (ops.deconv2d, [(1, 6, 9, 19), (6, 5, 3, 3)], [], {"stride": 2, "padding": 1}),
     "deconv_disjoint": (ops.deconv2d, [(1, 7, 9, 40)], [(40, 12, 2, 2), (12,)], {"stride": 2, "layout": "NHWC"}),
     "grouped": (ops.conv2d, [(1, 11, 13, 24)], [(36, 8, 3, 3)], {"groups": 3, "padding": 1, "layout": "NHWC"}),

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tilewright.codegen.bounds import span
 from tilewright.codegen.gpu.together import combine_across
 from tilewright.codegen.lower.loops import Guard, Loop
 from tilewright.codegen.lower.nest import Assign, Declare, Hint, Local, Nest, Node, Repeat, When
 from tilewright.codegen.lower.plan import Plan, Prefetching
 from tilewright.codegen.normalise.reductions import restrict
-from tilewright.dsl.conditions import TRUE, all_of, conjuncts, is_zero
+from tilewright.dsl.conditions import TRUE, NonNegative, all_of, conjuncts, is_zero, non_negative
 from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.expr import (
     Array,
@@ -212,7 +213,23 @@ class _Builder:
             around = self.plan.place.around if self.plan.place else self.plan.loops.order
             terms += combine_across(totals[0], reduction.kind, tile, lane, [x for x in around if x.kind == "item"])
             points += [] if self.plan.place else [Guard(leader)]
-        return (*self._start(start, tile), *terms, *self._loops(tile, points, store(totals[0])))
+        return (*self._start(start, tile), *terms, *self._store_tile(tile, points, store(totals[0])))
+
+    def _store_tile(self, tile: list[Loop], guards: list[Guard], store: Nest) -> Nest:
+        """On a CPU, a tile that lies wholly inside is stored without the masks that symbolic sizes would need."""
+        masked = self._loops(tile, guards, store)
+        open_ended = [g for g in guards if g.padded and any(var.is_size for var in g.cond.variables)]
+        extents = {loop.var: loop.extent for loop in tile}
+        spans = [
+            span(g.cond.index, extents, self.plan.loops.inside) for g in open_ended if isinstance(g.cond, NonNegative)
+        ]
+        least = [each.lo for each in spans if each]
+        lanes = {loop.var for loop in tile if loop.kind == "vector"}
+        on_lanes = any(lanes & guard.cond.variables for guard in open_ended)
+        if not isinstance(self.target, CpuTarget) or not on_lanes or len(least) < len(open_ended):
+            return masked
+        rest = [guard for guard in guards if guard not in open_ended]
+        return (When(all_of(map(non_negative, least)), self._loops(tile, rest, store), masked),)
 
     def _start(self, start: Nest, tile: Sequence[Loop]) -> Nest:
         clear = tuple(node for node in start if not isinstance(node, Declare))

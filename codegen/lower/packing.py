@@ -89,12 +89,16 @@ def _copy_of(array: Array, shape: tuple[Index, ...], value: Expr, name: Namer) -
 
 
 def pack_with_padding(
-    stage: Stage, loops: Loops, array: Array, outer: list[Loop], name: Namer
+    stage: Stage, loops: Loops, array: Array, pack: Pack, outer: list[Loop], name: Namer
 ) -> tuple[Stage, list[Stage]]:
     """A copy with the tensor's own axes, extended to all that the loops reach. `stage` is in terms of its axes."""
     found = _static_reads(stage, array)
     if not found:
         return stage, []
+    rank = len(array.shape)
+    if not -1 <= pack.last < rank:
+        raise ScheduleError(f"`last` counts the {rank} axes of {array.name} from 0, so it cannot be {pack.last}")
+    order = sorted(range(rank), key=lambda dim: dim == pack.last)
     nested, sizes = dict(stage.nested_axes), loops.facts
     axes = [fresh_var(f"i{dim}") for dim in range(len(array.shape))]
     element = Read(array, tuple(var.index for var in axes))
@@ -124,12 +128,13 @@ def pack_with_padding(
         known = [each for each in spans if each]
         if len(known) < len(spans) or not all(var.is_size for each in known for end in each for var in end.variables):
             raise ScheduleError(f"cannot pack {array.name}: the range of its indices is unknown; give a `layout`")
-        shape = tuple(simplify_index(maximum(hi - lo + 1, 0), sizes) for lo, hi in known)
+        shape = tuple(simplify_index(maximum(hi - lo + 1, 0), sizes) for lo, hi in [known[dim] for dim in order])
         copy = _copy_of(array, shape, value, name)
         body = substitute(guarded_reads(value), {var: var.index + lo for var, (lo, _) in zip(axes, known, strict=True)})
-        copies.append(Stage(copy, tuple(map(Axis, axes, shape)), tuple(var.index for var in axes), body))
+        own = [axes[dim] for dim in order]
+        copies.append(Stage(copy, tuple(map(Axis, own, shape)), tuple(var.index for var in own), body))
         for operand, read in operands.items():
-            swaps[operand] = Read(copy, tuple(i - lo for i, (lo, _) in zip(read.static or (), known, strict=True)))
+            swaps[operand] = Read(copy, tuple((read.static or ())[dim] - known[dim].lo for dim in order))
     return map_expressions(stage, lambda root: swap(root, swaps)), copies
 
 
@@ -153,6 +158,8 @@ def pack_by_loops(
     stage: Stage, loops: Loops, array: Array, pack: Pack, fixed: list[Loop], name: Namer
 ) -> tuple[Stage, list[Stage]]:
     """A copy with one axis for each loop, other than `fixed`, that the operand moves with."""
+    if pack.last != -1:
+        raise ScheduleError("give a pack either `layout` or `last`: the layout already says what lies innermost")
     layout = [loops.find(each) for each in pack.layout]
     for loop in layout:
         if loop in fixed or layout.count(loop) > 1:

@@ -221,7 +221,7 @@ class _Planner:
                     stage, copies = pack_by_loops(stage, loops, sources[pack.tensor], pack, fixed, self._fresh_name)
                 else:
                     outer = plan.place.around if plan.place else []
-                    stage, copies = pack_with_padding(stage, loops, sources[pack.tensor], outer, self._fresh_name)
+                    stage, copies = pack_with_padding(stage, loops, sources[pack.tensor], pack, outer, self._fresh_name)
             for copy in map(self._with_inlined, copies):
                 constant = precompute(copy)
                 if constant and pack.layout and not isinstance(self.target, CpuTarget):

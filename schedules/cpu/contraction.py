@@ -45,10 +45,8 @@ def contractions(pattern: Pattern, target: CpuTarget) -> list[Contraction]:
 
     streamed, packed = sorted(operands, key=suits_packing)
     dims = pattern.merged(pattern.spatial, packing=True)
-    strides = {dim: pattern.stride(streamed, dim) for dim in dims}
-    every = [
-        Contraction(pattern, target, streamed, packed, dims, dim) for dim, s in strides.items() if s in range(-4, 5)
-    ]
+    every = [Contraction(pattern, target, streamed, packed, dims, dim) for dim in dims]
+    every = [each for each in every if each.load_stride in range(-4, 5)]
     # Without channels or depth nothing is reused but the window, which a stream does as well and with no copy.
     reusing = [each for each in every if each.channels or each.pixels and (each.deep or each.along_pixels)]
     return [each for each in reusing if each.vector not in each.phases]
@@ -72,11 +70,21 @@ class Contraction:
         self.column = further[-1] if further else None
         self.taps = pattern.taps
         self.deep = [dim for dim in pattern.reducing if dim not in self.taps]
-        self._load_stride = pattern.stride(streamed, vector)
+        self.load_stride = pattern.stride(streamed, vector)
+        self.turned = self._axis_to_turn_inward()
+        if self.turned is not None:
+            self.load_stride = (streamed.static or ())[self.turned].stride(vector.var)
         self._store_stride = pattern.stride(pattern.store, vector)
         self._epilogue = operations(pattern.stage.body) - operations(*pattern.factors or ())
         self._guarded = [(p, t) for p in self.phases for t in self.taps if pattern.guards_together(p, t)]
         self._skips = [dim for dim in self.pixels if pattern.guards_together(dim)]
+
+    def _axis_to_turn_inward(self) -> int | None:
+        """With too few channels to fill lanes, a channel-last image is copied so that its rows are dense."""
+        moving = [axis for axis, index in enumerate(self.streamed.indices) if self.vector.var in index.variables]
+        wanted = self.pixels[-1:] == [self.vector] and self.load_stride not in range(-4, 5) and self.deep
+        few = size_of(self.channels) < self.lanes and self.streamed.array is not self.packed.array
+        return moving[0] if wanted and few and len(moving) == len(self.vector.axes) == 1 else None
 
     def _is_phase_of_pixels(self, dim: Dim) -> bool:
         """Rather than the channels within a group."""
@@ -163,11 +171,11 @@ class Contraction:
             streamed = vectors * columns * (min(shifts, 1 + 1 / taps[-1].size) if taps else shifts)
             straddles = 2 if self.taps and self.target.vector_bytes == 64 else 1  # two cache lines
             packed = rows * size_of(phases)
-            loads = streamed * max(2 * load_cycles(self._load_stride, self.lanes), straddles) + packed
+            loads = streamed * max(2 * load_cycles(self.load_stride, self.lanes), straddles) + packed
             panel = packed * self.packed.dtype.itemsize
         else:
             packed = vectors * size_of(phases)
-            loads = rows * columns * shifts * (vectors if self._load_stride else 1) + packed
+            loads = rows * columns * shifts * (vectors if self.load_stride else 1) + packed
             panel = packed * self.target.vector_bytes
         cycles = max(accumulators / 2, loads / 2, (accumulators + loads + 3 / size_of(taps)) / _ISSUED, _LATENCY)
         if self.along_pixels and size_of(self.deep) * 128 > self.target.l1_bytes:  # each channel's lines come from L2

@@ -34,9 +34,12 @@ class _Tile:
         moving = [dim for dim in self.pattern.spatial + self.pattern.reducing if dim not in contraction.phases]
         affine = all(index.stride(dim.var) is not None for index in streamed.static or () for dim in moving)
         # A tensor that is both operands is packed once for each, by the one directive that names it.
-        self.can_copy = (affine or not self.overlaps) and streamed.array is not contraction.packed.array
+        self.can_copy = (
+            affine or not self.overlaps and contraction.turned is None
+        ) and streamed.array is not contraction.packed.array
+        self.turns = contraction.turned is not None
         self.producer = self._inlined_producer() if self.can_copy else None
-        self.is_bare = streamed in (self.pattern.factors or ()) and not self.producer
+        self.is_bare = streamed in (self.pattern.factors or ()) and not self.producer and not self.turns
         self.parallel = False
 
     def _inlined_producer(self) -> str | None:
@@ -52,12 +55,12 @@ class _Tile:
     def sketch(self) -> Sketch | None:
         of = self.of
         best = of.best_shape()
-        if best is None:
+        if best is None or self.turns and not self.can_copy:
             return None
         cycles, shape = best
         self.parallel = is_worth_threads(self.pattern, cycles)
         default = {**shape._asdict(), **self._outer_choices(shape)}
-        copies = ("none", "strip", "whole")[self.producer is not None :] if self.can_copy else ("none",)
+        copies = ("none", "strip", "whole")[bool(self.producer or self.turns) :] if self.can_copy else ("none",)
         space = of.shapes() | {
             "order": ("strips", "panels", "pixels"),
             "strip": _STRIPS,
@@ -69,7 +72,7 @@ class _Tile:
             0 if is_constant(of.packed) else self.pattern.elements(of.packed.array)
         )
         if default["copy"] != "none":
-            cycles += self.pattern.elements(of.streamed.array) * 3 / of.lanes
+            cycles += self.pattern.elements(of.streamed.array) * (12 if self.turns else 3) / of.lanes
         varying = {key: values for key, values in space.items() if len(values) > 1}
         chosen = {key: default[key] for key in varying}
         return Sketch(
@@ -163,8 +166,15 @@ class _Tile:
             recipe.partition(loops[dim] for dim in pixels[cut:] if dim.var in self.pattern.tested)
         else:
             by_rows = (*registers, *terms, *unrolled)  # the order in which a channel-last tensor already lies
-            layout = () if self.overlaps else inner if of.along_pixels else (*by_rows, lane)
-            recipe.add(Pack(of.streamed.array.name, tasks[-1] if copy == "strip" and tasks else "", layout))
+            layout = () if self.overlaps or self.turns else inner if of.along_pixels else (*by_rows, lane)
+            recipe.add(
+                Pack(
+                    of.streamed.array.name,
+                    tasks[-1] if copy == "strip" and tasks else "",
+                    layout,
+                    last=-1 if of.turned is None else of.turned,
+                )
+            )
         recipe.add(*[Pack(name, layout=(*blocks, *inner)) for name in self._packed()])
         inlined: dict[str, tuple[Directive, ...]] = {self.producer: (Inline(),)} if self.producer else {}
         return {self.stage.name: recipe.finish(), **inlined}
