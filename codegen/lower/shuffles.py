@@ -15,7 +15,8 @@ Picks: TypeAlias = Sequence[Lane | None]  # None is any value
 def _origin(lane: Lane | None) -> Lane | None:
     """Look through shuffles."""
     while lane and isinstance(shuffle := lane[0], ir.Shuffle):
-        lane, position = None, shuffle.picks[lane[1]]
+        position = shuffle.picks[lane[1]]
+        lane = None
         for source in shuffle.sources if position >= 0 else ():
             if position < source.lanes:
                 lane = source, position

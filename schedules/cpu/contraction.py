@@ -123,6 +123,8 @@ class Contraction:
         phases, taps = self.unrolled(shape)
         live = math.prod(shape[:3]) * size_of(phases) + self._operands_held(shape, phases, taps)
         live += 1 if self.target.has_fma else 2
+        if self.along_pixels and taps and self.target.triple.startswith("aarch64"):
+            live += shape.rows  # with no broadcast from memory in a multiply-add, LLVM loads a row of them early
         branches = any(phase in phases and tap not in taps for phase, tap in self._guarded)
         largest = LARGEST_BODY // 4 if self._skips else LARGEST_BODY  # each term would carry a test of its own
         return live <= self.target.vector_registers and self.body(shape) <= largest and not branches
