@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -171,7 +172,9 @@ def test_copies_move_sixteen_bytes_at_a_time(dtype, wide):
     x = (values(1, 2, 2, 32) * 20 + 100).astype(dtype)
     kernel = compile_for(small_gpu(), ops.upsample2d, x, scale=2, layout="NHWC")
     np.testing.assert_array_equal(kernel(x), x.repeat(2, 1).repeat(2, 2))
-    assert kernel.source("opencl").count(f"*(__global {wide} *)") == 5
+    body = kernel.source("opencl").partition("{")[2]
+    assert len(re.findall(rf"\*\(__global {wide} \*\)\(x_", body)) == 1
+    assert body.count(f"*(__global {wide} *)(out_") == body.count("out_") > 0
 
 
 @pytest.mark.parametrize(

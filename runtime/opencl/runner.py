@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
@@ -22,8 +19,6 @@ from tilewright.runtime.opencl.devices import default_queue, device_for, refuse_
 from tilewright.runtime.opencl.launcher import Launcher
 from tilewright.runtime.sizes import GivenSizes, Shape, Solution
 
-# NVIDIA's driver can crash when threads copy to and from the host at once. A queue runs them in turn anyway.
-_COPYING = threading.RLock()
 _REMEMBERED_QUEUES = 8
 _REMEMBERED_PLANS = 256
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
@@ -115,8 +110,7 @@ class OpenClRunner:
         ]
         solution = arguments.check(values, given)
         try:
-            with _COPYING if any(isinstance(value, np.ndarray) for value in values) else contextlib.nullcontext():
-                results = self._run(values, solution)
+            results = self._run(values, solution)
         except cl.Error as error:
             raise _explained(error) from None
         if not given:
