@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 from tilewright.codegen.bounds import span
 from tilewright.codegen.gpu.together import combine_across
@@ -71,28 +72,19 @@ class _Builder:
     def _loops(self, loops: Sequence[Loop], guards: Sequence[Guard], body: Nest, hosts: bool = False) -> Nest:
         """Wrap `body` in `loops`. With `hosts`, they also hold the stages that are computed at them."""
         pending = list(guards)
-        for position in reversed(range(len(loops))):
-            loop = loops[position]
-            joined = position + 1 < len(loops) and loop.kind in _CHAINED and loops[position + 1].kind == loop.kind
-            if hosts:
-                body = self._hosted(loop) + body
-            chain = [loop] if not joined else []
-            while (
-                chain
-                and loop.kind in _CHAINED
-                and position >= len(chain)
-                and loops[position - len(chain)].kind == loop.kind
-            ):
-                chain.append(loops[position - len(chain)])
-            counters = {each.var for each in chain}
+        lanes = self.target.vector_bytes // self.itemsize if isinstance(self.target, CpuTarget) else 0
+        chains = [list(run) for _, run in groupby(loops, lambda loop: loop.kind if loop.kind in _CHAINED else loop)]
+        for *around, last in reversed(chains):
+            counters = {loop.var for loop in (*around, last)}
             here = [guard for guard in pending if not counters.isdisjoint(guard.cond.variables)]
             pending = [guard for guard in pending if counters.isdisjoint(guard.cond.variables)]
-            body = _guarded(all_of(guard.cond for guard in here), body)
-            versioned = hosts and loop.kind != "vector"
-            partition = tuple(each.var for each in reversed(chain) if each.partition and versioned)
+            body = _guarded(all_of(guard.cond for guard in here), (self._hosted(last) if hosts else ()) + body)
+            versioned = hosts and last.kind != "vector"
+            partition = tuple(loop.var for loop in (*around, last) if loop.partition and versioned)
             peel = tuple(guard.cond for guard in self.plan.loops.guards if guard.peel in counters and versioned)
-            lanes = self.target.vector_bytes // self.itemsize if isinstance(self.target, CpuTarget) else 0
-            body = (Repeat(loop.var, loop.extent, loop.kind, body, ZERO, loop.extent, lanes, partition, peel),)
+            body = (Repeat(last.var, last.extent, last.kind, body, ZERO, last.extent, lanes, partition, peel),)
+            for loop in reversed(around):
+                body = (Repeat(loop.var, loop.extent, loop.kind, body, ZERO, loop.extent, lanes),)
         return _guarded(all_of(guard.cond for guard in pending), body)
 
     def _hosted(self, loop: Loop) -> Nest:

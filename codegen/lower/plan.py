@@ -148,13 +148,17 @@ class _Planner:
         self.plans[stage.name] = plan
         self._express(plan, shaping)
         if stage.combine:
-            axes = tuple(Axis(fresh_var(f"i{dim}"), extent) for dim, extent in enumerate(stage.array.shape))
-            start = Stage(stage.array, axes, tuple(axis.var.index for axis in axes), stage.init)
-            self.roots.append(Plan(start, Loops.of(start, self.graph.facts, {})))
-            for directive in self.default(start, False):
-                self._shape(self.roots[-1].loops, directive)
-            self.roots[-1].loops.finish()
-            self.roots[-1].stage = _in_loops(start, self.roots[-1].loops)
+            self.roots.append(self._filling(stage))
+
+    def _filling(self, scatter: Stage) -> Plan:
+        """What gives a scatter's array its first value."""
+        axes = tuple(Axis(fresh_var(f"i{dim}"), extent) for dim, extent in enumerate(scatter.array.shape))
+        stage = Stage(scatter.array, axes, tuple(axis.var.index for axis in axes), scatter.init)
+        loops = Loops.of(stage, self.graph.facts, {})
+        for directive in self.default(stage, False):
+            self._shape(loops, directive)
+        loops.finish()
+        return Plan(_in_loops(stage, loops), loops)
 
     def _shape(self, loops: Loops, directive: d.Directive) -> None:
         match directive:
@@ -197,54 +201,57 @@ class _Planner:
         window = infer_window(stage, uses, facts)
         loops = Loops.of(stage, facts, window.axes)
         loops.guards += [Guard(cond) for cond in window.guards(loops.values)]
-        dense = isinstance(stage.array, Local)
-        return Plan(stage, loops, place, Local(stage.name, window.shape, stage.array.dtype, dense), window.origin)
+        is_pack = isinstance(stage.array, Local)
+        return Plan(stage, loops, place, Local(stage.name, window.shape, stage.array.dtype, is_pack), window.origin)
 
     def _express(self, plan: Plan, shaping: list[d.Directive]) -> None:
         """Rewrite the stage in terms of its loops, reading through its packs; then plan those."""
+        name, loops = plan.stage.name, plan.loops
+        sources = {array.name: array for array in [*self._with_inlined(plan.stage).producers, *plan.stage.producers]}
+        packs = [each for each in shaping if isinstance(each, d.Pack)]
+        copies = [copy for pack in packs if not pack.layout for copy in self._pack(plan, pack, sources)]
+        plan.stage = pad_reduction_tails(_in_loops(plan.stage, loops), loops)
+        copies += [copy for pack in packs if pack.layout for copy in self._pack(plan, pack, sources)]
+        plan.stage = simplify_stage(self._with_inlined(plan.stage), loops.facts)
+        for array in plan.stage.producers:
+            self.readers.setdefault(array, []).append(plan)
+        for each in shaping:
+            with blame(name, each):
+                if isinstance(each, d.Prefetch):
+                    plan.prefetches.append(_prefetching(plan, each, {**sources, name: plan.stage.array}))
+                self._cooperate(plan, each, sources)
+        for copy, place in reversed(copies):
+            self.add(copy, place)
+
+    def _pack(self, plan: Plan, pack: d.Pack, sources: dict[str, Array]) -> list[tuple[Stage, Place | None]]:
+        """Make the stage read through copies, which take the tensor's name in `sources`. Returns those left to plan."""
         stage, loops = plan.stage, plan.loops
-        packs: list[tuple[Stage, Place | None]] = []
-        wanted = [each for each in shaping if isinstance(each, d.Pack)]
-        sources = {array.name: array for array in [*self._with_inlined(stage).producers, *stage.producers]}
-        for pack in [each for each in wanted if not each.layout] + [None] + [each for each in wanted if each.layout]:
-            if pack is None:
-                stage = pad_reduction_tails(_in_loops(stage, loops), loops)
-                continue
-            with blame(stage.name, pack):
-                if pack.tensor not in sources:
-                    raise ScheduleError(f"it reads no tensor {pack.tensor!r}. {suggest(pack.tensor, sources)}")
-                if sources[pack.tensor] not in stage.producers:
-                    stage = simplify_stage(self._with_inlined(stage), loops.facts)
-                place = _place_in(plan, pack.at) if pack.at else plan.place
-                if pack.layout:
-                    fixed = loops.order[: loops.order.index(place.loop) + 1] if pack.at and place else []
-                    stage, copies = pack_by_loops(stage, loops, sources[pack.tensor], pack, fixed, self._fresh_name)
-                else:
-                    outer = plan.place.around if plan.place else []
-                    stage, copies = pack_with_padding(stage, loops, sources[pack.tensor], pack, outer, self._fresh_name)
+        with blame(stage.name, pack):
+            if pack.tensor not in sources:
+                raise ScheduleError(f"it reads no tensor {pack.tensor!r}. {suggest(pack.tensor, sources)}")
+            array = sources[pack.tensor]
+            if array not in stage.producers:
+                stage = simplify_stage(self._with_inlined(stage), loops.facts)
+            place = _place_in(plan, pack.at) if pack.at else plan.place
+            if pack.layout:
+                fixed = loops.order[: loops.order.index(place.loop) + 1] if pack.at and place else []
+                plan.stage, copies = pack_by_loops(stage, loops, array, pack, fixed, self._fresh_name)
+            else:
+                outer = plan.place.around if plan.place else []
+                plan.stage, copies = pack_with_padding(stage, loops, array, pack, outer, self._fresh_name)
+            left: list[tuple[Stage, Place | None]] = []
             for copy in map(self._with_inlined, copies):
                 constant = precompute(copy)
                 if constant and pack.layout and not isinstance(self.target, CpuTarget):
                     constant = with_aligned_rows(constant, copy, loops)
                 if pack.image:
-                    with blame(stage.name, pack):
-                        constant = as_image(constant, self.target)
+                    constant = as_image(constant, self.target)
                 if constant:
-                    stage = redirect(stage, {copy.array: constant})
+                    plan.stage = redirect(plan.stage, {copy.array: constant})
                 else:
-                    packs.append((copy, place))
+                    left.append((copy, place))
                 sources[pack.tensor] = constant or copy.array
-        plan.stage = simplify_stage(self._with_inlined(stage), loops.facts)
-        for array in plan.stage.producers:
-            self.readers.setdefault(array, []).append(plan)
-        for prefetch in [each for each in shaping if isinstance(each, d.Prefetch)]:
-            with blame(stage.name, prefetch):
-                plan.prefetches.append(_prefetching(plan, prefetch, {**sources, stage.name: stage.array}))
-        for each in shaping:
-            with blame(stage.name, each):
-                self._cooperate(plan, each, sources)
-        for copy, place in reversed(packs):
-            self.add(copy, place)
+        return left
 
     def _cooperate(self, plan: Plan, directive: d.Directive, sources: dict[str, Array]) -> None:
         if not isinstance(directive, d.Share | d.TensorCores):
