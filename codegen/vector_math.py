@@ -17,7 +17,8 @@ from tilewright.dsl.expr import Bitcast, Cast
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.targets import CpuTarget
 
-# The greatest error over all float32 inputs, in units of the last place, with or without fused multiply-add.
+# Bounds on the error in units of the last place, with or without fused multiply-add. Trying every float32 in the ranges
+# where the polynomials matter (for log, 23 binades) gave at most 1.18, 0.91, 1.37 and 1.20.
 ULP_BOUNDS = {"exp": 1.5, "log": 1.0, "tanh": 1.5, "erf": 1.5}
 
 _EXP = (1, 1, 0.49999994, 0.16666521, 0.041668266, 0.008368676, 0.0013820743)  # |r| <= ln(2) / 2
