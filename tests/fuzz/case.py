@@ -136,8 +136,13 @@ def check(case):
         if error.message.startswith("fuzzed: "):  # the sizes miss a requirement
             raise Invalid(str(error)) from None
         expected = None
-    with scaled_down(case):
-        kernel, directives = compiled(case, program)
+    try:
+        with scaled_down(case):
+            kernel, directives = compiled(case, program)
+    except tw.Error as error:
+        if expected is None and not isinstance(error, ScheduleError):  # constants are checked when compiling
+            raise Invalid(str(error)) from None
+        raise
     rng = np.random.default_rng(case.seed)
     for at_end in (True, False):
         given = [Guarded.holding(x, at_end, case.views, rng.integers(2)) for x in inputs]
