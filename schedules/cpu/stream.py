@@ -33,6 +33,7 @@ from tilewright.schedules.sketch import Choices, Sketch
 
 _LARGEST_BODY = 600  # vector operations in one version of the unrolled body; bounds the time to compile
 _MOST_TAPS = 64
+_BUSY_BODY = 12  # operations on each vector, from which memory would sit idle
 _TASK_STEPS = 256  # of a task that is cut from the innermost axis
 
 
@@ -60,7 +61,7 @@ class Stream:
 
     def __init__(self, pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> None:
         self.pattern, self.target, self.stage = pattern, target, pattern.stage
-        self.lanes = lane_count(pattern, target)
+        self.lanes, self.inside_another = lane_count(pattern, target), not threads
         terms = reads(self.stage.reduction) if self.stage.reduction and not alone else []
         self.weights = [read for read in terms if is_constant(read) and self.stage.has_loops_for(read)]
         self._divide(pattern.spatial)
@@ -218,6 +219,8 @@ class Stream:
         moving = [read for read in self.weights if self.major and pattern.stride(read, self.major)]
         recipe.add(*[Pack(name, layout=(*tap_loops, *lanes)) for name in dict.fromkeys(r.array.name for r in moving)])
         self._prefetch(draft, len(tasks), int(choices.get("prefetch", 0)))
+        if self.inside_another and draft.loops and operations(stage.body) >= _BUSY_BODY:
+            self._prefetch_next_strip(draft)
         place = (ComputeAt(f"{stage.name}.{draft.loops[draft.tasks - 1].name}"),) if self.host else ()
         return {stage.name: recipe.finish(), **{each.name: place for each in self.companions.stages}}
 
@@ -278,6 +281,15 @@ class Stream:
             if far and along is not None and abs(along) <= 8 * size_of(self.inner):
                 loop, step = far[-1]
                 draft.recipe.add(Prefetch(access.array.name, draft.loops[-1].name, -(-distance // step), loop.name))
+
+    def _prefetch_next_strip(self, draft: _Draft) -> None:
+        """While a stage that runs strip by strip computes, memory can deliver the inputs of the next strip."""
+        pattern, outermost = self.pattern, draft.loops[0]
+        for read in {each.array: each for each in self.stage.reads}.values():
+            large = pattern.elements(read.array) * read.dtype.itemsize >= self.target.l2_bytes
+            dense = self.major and pattern.stride(read, self.major) == 1 and pattern.stride(read, outermost.dim)
+            if read.array in pattern.graph.inputs and large and dense and outermost.dim.fixed:
+                draft.recipe.add(Prefetch(read.array.name, draft.loops[-1].name, outermost.extent, outermost.name))
 
 
 def _term_operations(pattern: Pattern) -> int:
