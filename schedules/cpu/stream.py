@@ -106,7 +106,8 @@ class Stream:
         interleaves = any(dim in pattern.phases for dim in self.inner) and not is_copy
         written = pattern.elements(self.stage.array) * self.stage.array.dtype.itemsize
         # Hardware prefetchers keep up with reads, less so with writes.
-        writes_most = written > 2 * self.target.l2_bytes and written > 0.6 * self.memory * BYTES_PER_CYCLE
+        is_large = written > 2 * self.target.l2_bytes
+        writes_most = is_large and written > 0.6 * self.memory * BYTES_PER_CYCLE
         offered = {
             "vectors": (self.major, (1, 2, 3, 4, 6, 8), 1),
             "interleave": (self.inner, (0, 1), int(interleaves)),
@@ -116,7 +117,11 @@ class Stream:
             "partition": (pattern.tested, (0, 1), 1),
             "strip": (self.host, (1, 2, 4, 8, 16, 32, 64), self._strip()),
             "tasks": (self.parallel, (1, 4, ENOUGH_TASKS, 256), ENOUGH_TASKS),
-            "prefetch": (self.parallel, (0, 512, 2048, 8192), 2048 if writes_most else 0),
+            "prefetch": (
+                self.parallel,
+                (0, 512, 2048, 8192),
+                2048 if writes_most else 512 if self.host and is_large else 0,
+            ),
         }
         space = {key: values for key, (applies, values, _) in offered.items() if applies}
         plain = {key: offered[key][2] for key in space}
@@ -161,7 +166,7 @@ class Stream:
         stages, depth, halo = self.companions
         rows = size_of(self.plain[:depth])
         row = max(sum(self.pattern.elements(stage.array) * stage.array.dtype.itemsize for stage in stages) // rows, 1)
-        room = (self.target.l2_bytes if halo else self.target.l1_bytes) // 4 // row
+        room = (self.target.l2_bytes // 4 if halo else self.target.l1_bytes // 8) // row
         most = min(max(room, 2 * halo), rows // 8 if self.host.fixed or not halo else 8 * halo, self.host.size)
         return max([count for count in (2, 4, 8, 16, 32) if count <= most], default=1)
 
