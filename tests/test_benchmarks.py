@@ -77,8 +77,11 @@ def test_shipped_entries_still_fit_their_rows(name):
 
 
 @pytest.mark.slow
-def test_every_peer_computes_the_same_layers():
+def test_every_peer_computes_the_same_layers(request):
     need(len(peers.installed()) == 3, "the peers of the bench extra are not installed")
+    import torch
+
+    request.addfinalizer(lambda: torch.set_grad_enabled(True))  # the peer turns it off for the whole process
     libraries = set()
     for row in map(shrunk, ROWS.values()):
         data = data_of(row)
