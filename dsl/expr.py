@@ -188,6 +188,11 @@ class Reduce(Expr):
     def rebuild(self, operands: Sequence[Expr]) -> Expr:
         return Reduce(self.kind, self.axes, *operands)
 
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the order of the terms matters beyond rounding. A float product may overflow before it meets a 0."""
+        return self.kind in ("last", "argmax", "argmin") or self.kind == "prod" and self.dtype.kind == "f"
+
 
 def const(value: Any, dtype: DType) -> Expr:
     """`value` rounded or wrapped to `dtype`."""

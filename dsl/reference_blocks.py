@@ -312,14 +312,15 @@ class Block:
         return np.matmul(a.swapaxes(1, 2), b).reshape([shape[d - 1] for d in order]).transpose(np.argsort(order))
 
     def _multiply(self, node: Reduce) -> Value:
+        """Term by term in the dtype itself, so that it overflows and underflows where the definition does."""
         floats = is_float(node.dtype)
         data, error, fault = self.evaluate(node.init)[0]
-        data = wide(data) if floats else data
         upper, count = np.abs(wide(data)), 0
-        for inner in self._whole(node):
+        for inner in self._whole(node, node.is_ordered):
             where, term = inner.evaluate(node.where, node.term)
             term = inner._counted(where, term, 1)
-            data = np.multiply(data, inner._fold(np.multiply, wide(term.data) if floats else term.data))
+            terms, so_far = inner._rows(term.data, data)
+            data = np.multiply.accumulate(np.concatenate([so_far[:1], terms]), dtype=node.dtype)[-1]
             fault, count = either_fault(fault, inner._fold(np.maximum, term.fault)), count + math.prod(inner.lengths)
             if floats and self.run.bounded:
                 upper = upper * inner._fold(np.multiply, np.abs(wide(term.data)) + error_of(term))

@@ -101,6 +101,27 @@ FOUND = [
         'out = [{ pack = "y" }]',
         sizes={"n": 2, "m": 5},
     ),
+    found(
+        "a gather whose lanes all read one element",
+        "return tw.compute((2,), lambda i: x[i * i // 3 + 2, x.shape[1] - 1])",
+        [(3, "n")],
+        'out = [{ vectorize = "i" }]',
+        sizes={"n": 2},
+    ),
+    found(
+        "a packed copy whose last lanes all read one element",
+        "return tw.compute((5, x.shape[1]), lambda i, j: x[i // 2, j])",
+        [(3, "n")],
+        'out = [{ fuse = ["i", "i_phase"], into = "f" }, { reorder = ["j", "f"] }, { pack = "x", layout = ["f"] }]',
+        sizes={"n": 2},
+        target="x86-64-v2",
+    ),
+    found(
+        "a product whose zero comes before it would overflow",
+        """term = lambda i, r: tw.where(r == 0, 0.0, 1e20 + x[i, r] * 0)
+        return tw.compute((3,), lambda i: tw.prod(lambda r: term(i, r), 64))""",
+        [(3, 64)],
+    ),
 ]
 
 

@@ -74,6 +74,10 @@ class Accesses:
         start = self.speller.index(base - base.offset, facts, dtype=dtype)
         return ir.Address(storage.buffer, start, base.offset + displacement, known_multiple(base, displacement))
 
+    def _addresses(self, storage: Storage, offset: Index, facts: Facts, lanes: Lanes) -> ir.Address:
+        """One for each lane, even where they all agree: a single address would stand for a dense run."""
+        return ir.Address(storage.buffer, ir.splat(self.speller.index(offset, facts, lanes), lanes.count))
+
     def _load(self, address: ir.Address, lanes: int, mask: Expr) -> Expr:
         if self._waiting and self._waiting.storage.buffer is address.buffer:
             self.flush()
@@ -109,7 +113,7 @@ class Accesses:
             return (
                 self._load_clamped(storage, at, facts, lanes)
                 or self._load_by_rows(storage, at, offset, facts, lanes)
-                or self._load(ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), lanes.count, mask)
+                or self.load_scattered(self._addresses(storage, offset, facts, lanes), mask)
             )
         if len(set(table)) == 1 and mask.lanes == 1:
             return self._load(self.address(storage, base, table[0], facts), 1, mask)
@@ -118,9 +122,7 @@ class Accesses:
             mask = self.speller.condition(bounds, facts, lanes)
         if _is_dense(table) and lanes.count <= self._width(storage):
             return self._load(self.address(storage, base, table[0], facts), lanes.count, mask)
-        return self._load_windows(storage, base, table, bounds, facts, lanes) or self._load(
-            ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), lanes.count, mask
-        )
+        return self._load_windows(storage, base, table, bounds, facts, lanes) or self.load_scattered(self._addresses(storage, offset, facts, lanes), mask)
 
     def _load_clamped(self, storage: Storage, at: Sequence[Index], facts: Facts, lanes: Lanes) -> Expr | None:
         """x[min(i, n)] is x[i] in some lanes and x[n] in the others, and neither needs a gather."""
@@ -239,7 +241,7 @@ class Accesses:
         offset = simplify_index(storage.offset(at), facts)
         base, table = spread(offset, lanes)
         if table is None:
-            self.store_scattered(ir.Address(storage.buffer, self.speller.index(offset, facts, lanes)), value, mask)
+            self.store_scattered(self._addresses(storage, offset, facts, lanes), value, mask)
             return
         known = ir.constant_lanes(mask) if isinstance(mask, ir.Vector) else None
         placed = {base.offset + table[lane]: lane for lane in range(lanes.count) if known is None or known[lane]}

@@ -176,8 +176,7 @@ class Loops:
     @property
     def ordered(self) -> bool:
         """Whether the result depends on the order of the terms, beyond rounding."""
-        kind = self.stage.reduction.kind if self.stage.reduction else self.stage.combine
-        return kind in ("last", "argmax", "argmin")
+        return self.stage.reduction.is_ordered if self.stage.reduction else self.stage.combine == "last"
 
     def _check_order(self, reducing: list[Loop], fused: list[Loop] | None = None) -> None:
         ranks = [
@@ -187,14 +186,16 @@ class Loops:
             if part.extent.constant != 1
         ]
         if self.ordered and ranks != sorted(ranks):
-            raise ScheduleError("the order of this reduction decides which term wins, so its loops must keep it")
+            raise ScheduleError("the result of this reduction depends on the order of its terms, so its loops must keep it")
 
     def mark(self, name: str, kind: LoopKind, target: Target) -> None:
         action = {"vector": "vectorize", "parallel": "run in parallel", "unroll": "unroll"}.get(kind, "bind")
         loop = self._untouched(name, action)
         if kind in ("group", "item") and isinstance(target, CpuTarget):
             raise ScheduleError(f'bind is for OpenCL; on a CPU use {{ parallel = "{name}" }}')
-        summed_in_lanes = kind == "vector" and not self.ordered and not self.stage.combine
+        summed_in_lanes = kind == "vector" and not self.stage.combine
+        if loop.reduces and kind != "unroll" and self.stage.reduction and self.ordered:
+            raise ScheduleError(f"cannot {action} {name!r}: the result depends on the order of its terms")
         if loop.reduces and kind != "unroll" and not summed_in_lanes:
             way_out = "Pick an axis that alone decides one index of the target" if self.stage.combine else None
             raise ScheduleError(
@@ -220,7 +221,7 @@ class Loops:
         if isinstance(target, CpuTarget):
             raise ScheduleError("reduce_across is for OpenCL; on a CPU use vectorize or split_reduction")
         if not loop.reduces or self.stage.combine or self.ordered or self.across:
-            raise ScheduleError(f"reduce_across takes one loop of a sum, product, max or min, and {name!r} is not one")
+            raise ScheduleError(f"reduce_across takes one loop of a sum, max, min or integer product, and {name!r} is not one")
         single = replace(loop, var=fresh_var(name), extent=as_index(1))
         if around is None:
             self._update(loop, replace(single, var=fresh_var(f"{name} term")))
@@ -245,7 +246,7 @@ class Loops:
     def accumulate(self, name: str) -> None:
         loop = self.find(name)
         if not loop.reduces or self.stage.combine or self.ordered:
-            raise ScheduleError(f"accumulate takes a loop of a sum, product, max or min, and {name!r} is not one")
+            raise ScheduleError(f"accumulate takes a loop of a sum, max, min or integer product, and {name!r} is not one")
         self._update(loop, replace(loop, accumulate=True))
 
     def finish(self) -> None:

@@ -38,8 +38,8 @@ def split_reduction(stage: Stage, directive: SplitReduction, facts: Facts) -> tu
     reduction, names = stage.reduction, {axis.var.name: axis for axis in stage.reduce_axes}
     if reduction is None or directive.axis not in names:
         raise ScheduleError(f"there is no reduction axis {directive.axis!r}. {suggest(directive.axis, names)}")
-    if reduction.kind not in ("sum", "prod", "max", "min"):
-        raise ScheduleError("the order of this reduction decides which term wins, so it cannot be split")
+    if reduction.is_ordered:
+        raise ScheduleError("the result of this reduction depends on the order of its terms, so it cannot be split")
     if not 1 <= directive.parts <= 2**20:
         raise ScheduleError(f"a reduction is split into 1 to 2**20 parts, not {directive.parts}")
     whole = names[directive.axis]

@@ -28,7 +28,7 @@ _SPLIT_TERMS = 2**17  # with fewer, threads would not pay for a second stage
 
 def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> Sketch | None:
     stage, lanes = pattern.stage, lane_count(pattern, target)
-    if not stage.reduction or stage.reduction.kind not in ("sum", "prod", "max", "min") or not pattern.reducing:
+    if not stage.reduction or stage.reduction.is_ordered or not pattern.reducing:
         return None
     dims, sources = pattern.merged(pattern.reducing), reads(stage.reduction)
     loads = {dim: sum(load_cycles(pattern.stride(read, dim), lanes) for read in sources) for dim in dims}

@@ -34,9 +34,7 @@ def _moving(axes: tuple[Axis, ...]) -> list[Axis]:
 
 
 def _is_associative(stage: Stage) -> bool:
-    return bool(
-        _moving(stage.reduce_axes) and stage.reduction and stage.reduction.kind in ("sum", "prod", "max", "min")
-    )
+    return bool(_moving(stage.reduce_axes) and stage.reduction and not stage.reduction.is_ordered)
 
 
 def _space(profile: Profile, row: list[Dim], rows: int) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:

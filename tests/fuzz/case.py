@@ -13,7 +13,7 @@ from tests.fuzz.arrays import Guarded, random_values
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
 from tilewright.codegen.lower import storage
-from tilewright.compiler import compile_program
+from tilewright.compiler import compile_program, graph_of
 from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import Call, can_fail, walk
@@ -101,8 +101,13 @@ def draw_schedule(random, case):
     if scheduler == "default":
         return case
     draw = sketch_schedule if scheduler == "sketches" else directive_schedule
+    program = traced(case)[0]
+    try:
+        graph_of(program, {})
+    except tw.Error:  # perhaps rightly, for its constants: `check` will tell
+        return case
     with scaled_down(case):
-        directives = draw(random, traced(case)[0], case.hardware)
+        directives = draw(random, program, case.hardware)
     return replace(case.scheduled(directives), scheduler=scheduler)
 
 
