@@ -12,6 +12,8 @@ from tilewright.dsl.errors import Error
 from tilewright.runtime.targets import CpuTarget
 
 KIB = 1024
+# Early Cortex-A53s, which any ARMv8.0 code may meet, can miscompute a 64-bit multiply-add that follows a load.
+A53_FIX = "+fix-cortex-a53-835769"
 
 
 def _features(names: str) -> frozenset[str]:
@@ -121,6 +123,8 @@ def llvm_features(target: CpuTarget) -> str:
     switches = [f"-{name}" for name in sorted(absent)] + [f"+{name}" for name in sorted(target.features)]
     if target.vector_bytes == 64:
         switches.append("-prefer-256-bit")  # Intel's tuning would otherwise halve some of our vectors
+    if architecture(target.triple) == "aarch64" and "lse" not in target.features:
+        switches.append(A53_FIX)
     return ",".join(switches)
 
 

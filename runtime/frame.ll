@@ -1,4 +1,5 @@
 ; The last steps before generated code, from Python or from C: the test for overlap, and the frame of artifact.py.
+; Whatever shares a module with an exported kernel has a dot in its name, or a reserved prefix, so that none can clash.
 
 %span = type { i64, i64 }  ; the first address of an array, and the one after its last
 %frame = type { ptr, ptr, ptr, ptr, ptr, ptr }
@@ -7,7 +8,7 @@ declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)
 
 ; Whether the span of any output meets that of an array before it.
-define internal i1 @overlap(ptr %spans, i64 %inputs, i64 %arrays) #0 {
+define internal i1 @frame.overlap(ptr %spans, i64 %inputs, i64 %arrays) #0 {
 entry:
   br label %outputs
 outputs:
@@ -39,7 +40,7 @@ apart:
   ret i1 false
 }
 
-define internal i32 @enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool) #0 {
+define internal i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool) #0 {
   %frame = alloca %frame
   %frame.0 = insertvalue %frame poison, ptr %buffers, 0
   %frame.1 = insertvalue %frame %frame.0, ptr %sizes, 1

@@ -158,7 +158,7 @@ call:
   %sizes = extractvalue %header %header, 6
   %strides = extractvalue %header %header, 7
   %thread = call ptr @PyEval_SaveThread()
-  %status = call i32 @enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr @tilewright1_parallel_for, ptr %threads)
+  %status = call i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr @tilewright1_parallel_for, ptr %threads)
   call void @PyEval_RestoreThread(ptr %thread)
   br i1 %needed, label %give.back, label %return
 give.back:
@@ -220,7 +220,7 @@ matched:
   %outputs.differ = icmp eq ptr %after, null
   br i1 %outputs.differ, label %drop, label %separate
 separate:
-  %overlaps = call i1 @overlap(ptr %spans, i64 %input.count, i64 %array.count)
+  %overlaps = call i1 @frame.overlap(ptr %spans, i64 %input.count, i64 %array.count)
   br i1 %overlaps, label %drop, label %launch
 launch:
   %constants = extractvalue %header %header, 8

@@ -16,7 +16,7 @@ import llvmlite
 
 from tilewright.dsl.errors import Error
 from tilewright.runtime import cache
-from tilewright.runtime.cpus import architecture, host_cpu
+from tilewright.runtime.cpus import A53_FIX, architecture, host_cpu
 from tilewright.runtime.files import fill_template
 from tilewright.runtime.llvm import compile_ir, load_object
 from tilewright.runtime.targets import CpuTarget
@@ -36,7 +36,7 @@ def shared_ir(target: CpuTarget) -> str:
     if architecture(target.triple) == "x86_64":
         pause, cpu, features = "call void @llvm.x86.sse2.pause()", "x86-64", "+sse2"
     else:
-        pause, cpu, features = "call void @llvm.aarch64.hint(i32 1)", "generic", "+neon"
+        pause, cpu, features = "call void @llvm.aarch64.hint(i32 1)", "generic", f"+neon,{A53_FIX}"
     pool = _read_ir("pool.ll", pause=pause, monotonic_clock=6 if "apple" in target.triple else 1)
     baseline = f'attributes #0 = {{ nounwind "target-cpu"="{cpu}" "target-features"="{features}" }}\n'
     return pool + _read_ir("scratch.ll") + _read_ir("frame.ll") + baseline

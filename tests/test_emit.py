@@ -13,6 +13,7 @@ from tilewright.codegen.ir_printer import print_module
 from tilewright.codegen.legalise import legalise
 from tilewright.codegen.llvm.emit import emit_llvm
 from tilewright.codegen.opencl.emit import emit_opencl
+from tilewright.codegen.unwritten import arrays_to_clear
 from tilewright.codegen.vector_math import ULP_BOUNDS
 from tilewright.dsl.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64
 from tilewright.dsl.errors import Error
@@ -327,6 +328,34 @@ def test_equal_steps_share_their_code(machine):
         assert emit_opencl(module, machine).source.count("__kernel") == 1
     else:
         assert emit_llvm(module, machine).count("define internal") == 1
+
+
+def test_an_unwritten_lane_that_becomes_an_index_or_a_divisor_reads_zero(machine):
+    table, out = np.int32([40, 50]), np.zeros((2, 4), np.int32)
+    (source,), (result,) = buffers_for([table], "input"), buffers_for([out], "output", 1)
+    first, copy, moved = (ir.Buffer(name, INT32, as_index(4), "private", ZERO) for name in ("first", "copy", "moved"))
+    held, index, found = (temp(INT32, 4) for _ in range(3))
+    inside = ir.apply("and", ir.apply("le", 0, index), ir.apply("lt", index, 2))
+    body = (
+        *map(ir.Allocate, (first, copy, moved)),
+        ir.Store(ir.Address(first, number(0)), number(1)),
+        ir.Load(held, ir.Address(first, number(0))),
+        ir.Store(ir.Address(copy, number(0)), held),
+        ir.Load(index, ir.Address(copy, number(0))),
+        ir.Load(found, ir.Address(source, index), inside),
+        ir.Store(ir.Address(moved, number(0)), found),
+        ir.Store(ir.Address(result, number(0)), found),
+        ir.Store(ir.Address(result, number(4)), ir.apply("floordiv", 7, index)),
+    )
+    assert arrays_to_clear(body) == {first, copy}
+    build(module_of(body), machine)([table, out])
+    assert out.tolist() == [[50, 40, 40, 40], [7, 0, 0, 0]]
+
+
+def test_literals_keep_their_digits_whatever_numpy_prints(opencl):
+    module, _ = elementwise(lambda x: [ir.apply("mul", x, math.pi)], [np.zeros(1)], 1)
+    with np.printoptions(legacy="1.13"):
+        assert "3.141592653589793" in emit_opencl(module, resolve_target(opencl)).source
 
 
 def test_float64_is_refused_on_a_device_without_it(opencl):

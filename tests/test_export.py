@@ -92,6 +92,8 @@ def test_c_computes_sizes_as_python_does(tmp_path, target):
         ("tanh", "tanh_kernel"),
         ('"*/ 図??/', "u56f3"),
         ("2d", "v_2d_kernel"),
+        ("overlap", "overlap"),
+        ("cl", "v_cl_kernel"),
     ],
 )
 def test_any_name_stays_a_name(tmp_path, target, name, function):
@@ -125,7 +127,7 @@ def test_any_name_stays_a_name(tmp_path, target, name, function):
     assert error(100).decode().startswith(message)
 
 
-@pytest.mark.parametrize("name", ["my-blur", "int", "free", "main", "", "../up"])
+@pytest.mark.parametrize("name", ["my-blur", "int", "free", "main", "timer", "", "../up"])
 def test_a_name_that_c_cannot_take_is_refused_with_one_that_it_can(tmp_path, name):
     with pytest.raises(tw.Error, match="cannot name a C function") as caught:
         exported(tmp_path, mirror(), name)

@@ -13,6 +13,7 @@ from tilewright.codegen.legalise import Legaliser
 from tilewright.codegen.llvm.memory import Access
 from tilewright.codegen.llvm.values import I1, I32, I64, POINTER, VOID, Builder, Value, constant, type_of, zero
 from tilewright.codegen.lower.indices import Speller
+from tilewright.codegen.unwritten import arrays_to_clear
 from tilewright.dsl.dtypes import BOOL, INT64, UINT8
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Index
@@ -32,7 +33,9 @@ def emit_llvm(module: ir.Module, target: CpuTarget) -> str:
     unit = _Unit(target)
     entry = _entry_point(module, unit)
     bits = 8 * target.vector_bytes
-    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}'
+    widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    # Without probes, a large frame on a small stack would step over the guard page into other memory.
+    attributes = f'attributes #0 = {{ nounwind "probe-stack"="inline-asm" {widths} }}'
     functions = [f"define internal void {name}{text}" for text, name in unit.functions.items()]
     return "\n\n".join([f'target triple = "{target.triple}"', *functions, entry, *unit.declarations, attributes]) + "\n"
 
@@ -49,9 +52,9 @@ class _Unit:
 
 
 class _Function(Builder):
-    def __init__(self, unit: _Unit) -> None:
+    def __init__(self, unit: _Unit, cleared: set[ir.Buffer]) -> None:
         super().__init__(unit.target, unit.declarations)
-        self._unit = unit
+        self._unit, self._cleared = unit, cleared
         self._allocas: list[str] = []
         self._privates: dict[ir.Buffer, Value] = {}
         self._checks = False
@@ -62,6 +65,7 @@ class _Function(Builder):
         self._statements(body)
         if self._checks:
             self._publish_failure()
+        # noalias: callers keep outputs apart from every other array, and inputs that overlap are only read.
         parameters = [f"ptr noalias {pointer.name}" for _, pointer in self.buffers.values()]
         return self._unit.define(kind, parameters + list(map(str, self.captured.values())), self._allocas + self.lines)
 
@@ -106,8 +110,7 @@ class _Function(Builder):
             case ir.If():
                 self._branch(statement)
             case ir.Allocate(buffer):
-                element = type_of(UINT8 if buffer.dtype == BOOL else buffer.dtype)
-                self._privates[buffer] = self._alloca(f"[{buffer.size.constant} x {element}]", self.target.vector_bytes)
+                self._allocate(buffer)
             case ir.Prefetch(address):
                 pointer = self.shuffle([self._access(address, 1, None).pointer], [0])
                 read, keep, data = Value(I32, "0"), Value(I32, "3"), Value(I32, "1")
@@ -116,6 +119,13 @@ class _Function(Builder):
                 self._check(self.reduce("or", self.value(failed)), code)
             case _:
                 raise AssertionError(f"{statement} has no meaning on a CPU")
+
+    def _allocate(self, buffer: ir.Buffer) -> None:
+        count, element = buffer.size.offset, type_of(UINT8 if buffer.dtype == BOOL else buffer.dtype)
+        self._privates[buffer] = start = self._alloca(f"[{count} x {element}]", self.target.vector_bytes)
+        if buffer in self._cleared:
+            size = constant([count * buffer.dtype.itemsize], INT64)
+            self.call(VOID, "llvm.memset.p0.i64", start, constant([0], UINT8), size, zero(I1))
 
     def _loop(self, loop: ir.For) -> None:
         dtype = loop.counter.dtype
@@ -165,7 +175,7 @@ class _Function(Builder):
 
     def _parallel(self, loop: ir.For) -> None:
         """The body becomes a function of a range; a task unpacks the closure and calls it."""
-        inner = _Function(self._unit)
+        inner = _Function(self._unit, self._cleared)
         kind = type_of(loop.counter.dtype)
         inner.captured.update({_BEGIN: Value(kind, "%begin"), _END: Value(kind, "%end")})
         body = inner.define("range", (ir.For(loop.counter, _BEGIN, _END, loop.body),))
@@ -231,7 +241,7 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
     entry.values.update({speller.define(var): entry.values[temp] for var, temp in module.sizes})
     entry.values[_WORKER_BYTES] = evaluate(module.worker_scratch)
     for step in module.steps:
-        function = _Function(unit)
+        function = _Function(unit, arrays_to_clear(step.body))
         name = function.define("step", step.body)
         arguments = [start_of(buffer) for buffer, _ in function.buffers.values()]
         arguments += [entry.values[temp] for temp in function.captured]

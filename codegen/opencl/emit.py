@@ -6,7 +6,8 @@ import re
 
 from tilewright.codegen import ir
 from tilewright.codegen.opencl.memory import Access
-from tilewright.codegen.opencl.values import PREAMBLES, Writer, identifier
+from tilewright.codegen.opencl.values import PREAMBLES, Writer, identifier, is_call
+from tilewright.codegen.unwritten import arrays_to_clear
 from tilewright.dsl.dtypes import BOOL
 from tilewright.dsl.index import ONE
 from tilewright.dsl.nodes import Expr
@@ -46,10 +47,12 @@ class _Kernel(Writer):
         self.arguments: dict[int, tuple[ir.Buffer, str]] = {}  # by position in the call's buffers
         self.checks = False
         self._allocated: dict[ir.Buffer, str] = {}
+        self._cleared: set[ir.Buffer] = set()
         self._local_arrays: list[str] = []  # OpenCL allows these only at the top of a kernel
 
     def define(self, step: ir.Step, module: ir.Module) -> str:
         """The parameters and the body."""
+        self._cleared = arrays_to_clear(step.body, is_call)
         self.values.update({temp: [self.fresh(temp.name)] for _, temp in module.sizes})
         if step.grid:
             for temp, source in ((step.grid.group, "get_group_id(0)"), (step.grid.item, "get_local_id(0)")):
@@ -118,4 +121,4 @@ class _Kernel(Writer):
         if buffer.memory == "local":
             self._local_arrays.append(f"    __local {array} __attribute__((aligned(16)));")
         else:
-            self.do(array + ";")
+            self.do(array + " = {0}" * (buffer in self._cleared) + ";")

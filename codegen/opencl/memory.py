@@ -72,11 +72,12 @@ class Access:
             first += count
 
     def _aligned(self, run: range, kind: str) -> str:
+        """Needs the buffer to start on a multiple of 16 bytes, which the runtime and exported hosts check."""
         space = "__local" if self._address.buffer.memory == "local" else "__global"
         return f"*({space} {kind} *)({self._pointer(run.start)})"
 
     def _as_words(self, run: range, aligned: bool) -> int:
-        """How many lanes share a 32-bit word, if the run moves as words: compilers split vectors of over four lanes."""
+        """How many lanes share a 32-bit word, lowest first, or 0: compilers split vectors of over four lanes."""
         return 4 // self._address.buffer.dtype.itemsize if aligned and len(run) > 4 else 0
 
     def _load_run(self, run: range, aligned: bool, name: str) -> Lanes:

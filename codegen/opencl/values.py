@@ -57,6 +57,13 @@ def identifier(name: str, serial: int) -> str:
     return f"{'_'.join(re.findall('[a-z][a-z0-9]*', name.lower()))[:40] or 't'}_{serial}"
 
 
+def is_call(node: Expr) -> bool:
+    """Whether it is spelled as a function, whose arguments Clang takes to be initialised."""
+    if isinstance(node, Cast):
+        return FLOAT16 in (node.value.dtype, node.dtype) or is_float(node.value.dtype) and not is_float(node.dtype)
+    return isinstance(node, Call) and node.op not in (*_OPERATORS, "neg", "not")
+
+
 class Writer:
     """The lines of one kernel's body."""
 
@@ -142,7 +149,8 @@ class Writer:
             return f"(ushort){np.float16(number).view(np.uint16)}"
         if is_float(dtype):
             if math.isfinite(number):
-                return f"{dtype.type(number)!s}{'f' * (dtype == FLOAT32)}"
+                with np.printoptions(legacy=False):  # the user's options could drop digits
+                    return f"{dtype.type(number)!s}{'f' * (dtype == FLOAT32)}"
             return f"({kind}){'NAN' if math.isnan(number) else '-' * (number < 0) + 'INFINITY'}"
         if dtype.kind == "i" and dtype.itemsize >= 4 and number == np.iinfo(dtype).min:
             return f"{kind.upper()}_MIN"

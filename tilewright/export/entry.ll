@@ -235,7 +235,7 @@ take:
 call:
   %scratch = phi ptr [%aligned, %align], [%taken, %take]
   %entry.point = extractvalue %code %code, 0
-  %failure = call i32 @enter(ptr %entry.point, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool)
+  %failure = call i32 @frame.enter(ptr %entry.point, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool)
   br i1 %borrow, label %give.back, label %return
 give.back:
   call void @tilewright1_return_scratch(ptr %scratch)
@@ -290,7 +290,7 @@ inspected:
   %again = icmp ult i64 %number.next, $arrays
   br i1 %again, label %inspect, label %separate
 separate:
-  %overlaps = call i1 @overlap(ptr %spans, i64 $inputs, i64 $arrays)
+  %overlaps = call i1 @frame.overlap(ptr %spans, i64 $inputs, i64 $arrays)
   br i1 %overlaps, label %refuse, label %choose
 choose:
   %strided = load i1, ptr %any.view

@@ -25,6 +25,7 @@ _RESERVED = re.compile(
     "|".join(_WORDS.split()) + r"|\w*_t|[A-Z0-9_]+_(MAX|MIN|C|WIDTH)|(?i:tilewright|cl_|tw_)\w*|M_\w+|cl[A-Z]\w*"
 )
 _MACRO_FUNCTIONS = ("main", "std", "isfinite", "isnormal", "signbit", "fpclassify", "alloca", "atexit")
+_SUFFIXES = ("", "_create", "_release", "_error")  # `timer` would define timer_create
 
 
 def identifier(name: str, taken: Container[str] = ()) -> str:
@@ -43,11 +44,14 @@ def identifier(name: str, taken: Container[str] = ()) -> str:
 
 def _belongs_to_c(name: str) -> bool:
     """A kernel called `tanh` or `select` would replace the C library's function in the whole program."""
-    return name in _MACRO_FUNCTIONS or hasattr(ctypes.CDLL("libm.so.6" if sys.platform == "linux" else None), name)
+    library = ctypes.CDLL("libm.so.6" if sys.platform == "linux" else None)
+    return name in _MACRO_FUNCTIONS or any(hasattr(library, name + suffix) for suffix in _SUFFIXES)
 
 
 def function_name(op_name: str, requested: str | None) -> str:
     safe = identifier(op_name if requested is None else requested)
+    if safe.lower() in ("cl", "tw"):  # the names derived from these are OpenCL's and ours
+        safe = f"v_{safe}_"
     if safe.endswith("_") or _belongs_to_c(safe):
         safe = f"{safe.rstrip('_')}_kernel"
     if requested is not None and safe != requested:
