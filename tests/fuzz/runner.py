@@ -2,14 +2,18 @@
 
 import argparse
 import contextlib
+import gc
+import itertools
 import multiprocessing
 import random
 import re
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from tests.fuzz.case import Invalid, check, draw_op, draw_schedule
@@ -17,9 +21,12 @@ from tests.fuzz.shrink import shrink
 from tilewright.schedules.directives import DIRECTIVES, Split
 
 PATIENCE = 30  # seconds of processor time for one program
+RIGHT = "compiled and right"
 
 
 def serve(pipe):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(50_000)  # saves a twentieth of the time
     while True:
         function, arguments = pipe.recv()
         signal.setitimer(signal.ITIMER_PROF, PATIENCE)  # which ends the process
@@ -59,32 +66,57 @@ def directive_names(directives):
         yield f"split ({each.tail})" if isinstance(each, Split) else name
 
 
-def fuzz(options, seen, faults):
-    worker = Worker()
-    number, deadline = options.seed * 10**6, time.monotonic() + options.seconds
-    while seen["compiled and right"] < options.programs and time.monotonic() < deadline:
-        number += 1
-        draws = random.Random(number)
-        case = draw_op(draws, draws.choice(options.target))
-        outcome, result = worker.run(draw_schedule, draws, case)
-        if outcome == "passed":
-            case = result
-            outcome, result = worker.run(check, case)
-        if outcome == "passed":
-            directives, refused = result
-            seen.update(["compiled and right", f"target {case.target}", f"scheduler {case.scheduler}"])
-            seen.update(["both refused the data"] * refused + ["views"] * case.views + ["symbolic"] * bool(case.sizes))
-            seen.update(f"directive {name}" for name in set(directive_names(directives)))
-        elif outcome == "invalid":
-            seen["not a legal op"] += 1
-        else:
-            faults[outcome] += 1
-            attempts = 0 if outcome == "no answer" else options.shrink // (4 if outcome == "crash" else 1)
-            case = shrink(case, lambda smaller, kind=outcome: worker.run(check, smaller)[0] == kind, attempts)
-            comment = "".join(f"# {line}\n" for line in result.splitlines())
-            print(f"# Program {number}: {outcome}\n{comment}{case.reproducer()}", flush=True)
-            if faults.total() >= options.faults:
+def unscheduled(number, targets):
+    draws = random.Random(number)
+    return draws, draw_op(draws, draws.choice(targets))
+
+
+def draw(number, targets):
+    return draw_schedule(*unscheduled(number, targets))
+
+
+class Campaign:
+    """Programs are numbered, and a number always stands for the same program."""
+
+    def __init__(self, options):
+        self.options, self.seen, self.faults = options, Counter(), Counter()
+        self.numbers = itertools.count(options.seed * 10**6 + 1)
+        self.deadline = time.monotonic() + options.seconds
+        self.lock = threading.Lock()
+
+    def work(self):
+        worker, options = Worker(), self.options
+        while self.seen[RIGHT] < options.programs and self.faults.total() < options.faults:
+            if time.monotonic() > self.deadline:
                 break
+            number = next(self.numbers)
+            outcome, result = worker.run(draw, number, options.target)
+            case = result if outcome == "passed" else unscheduled(number, options.target)[1]
+            if outcome == "passed":
+                outcome, result = worker.run(check, case)
+            if outcome == "passed":
+                self.count(case, *result)
+            elif outcome == "invalid":
+                with self.lock:
+                    self.seen["not a legal op"] += 1
+            else:
+                self.report(worker, number, case, outcome, result)
+
+    def count(self, case, directives, refused):
+        names = [RIGHT, f"target {case.target}", f"scheduler {case.scheduler}"]
+        names += ["both refused the data"] * refused + ["views"] * case.views + ["symbolic"] * bool(case.sizes)
+        with self.lock:
+            self.seen.update(names + [f"directive {name}" for name in set(directive_names(directives))])
+            if self.seen[RIGHT] % 500 == 0:
+                print(f"# {self.seen[RIGHT]} right, {self.faults.total()} faults", flush=True)
+
+    def report(self, worker, number, case, kind, details):
+        attempts = 0 if kind == "no answer" else self.options.shrink // (4 if kind == "crash" else 1)
+        case = shrink(case, lambda smaller: worker.run(check, smaller)[0] == kind, attempts)
+        comment = "".join(f"# {line}\n" for line in details.splitlines())
+        with self.lock:
+            self.faults[kind] += 1
+            print(f"# Program {number}: {kind}\n{comment}{case.reproducer()}", flush=True)
 
 
 def main():
@@ -92,13 +124,19 @@ def main():
     parser.add_argument("--programs", type=int, default=1000, help="how many must compile and be right")
     parser.add_argument("--target", nargs="+", default=["cpu"], help="each program takes one of these")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1, help="programs at once")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--faults", type=int, default=20, help="stop after this many")
     parser.add_argument("--shrink", type=int, default=60, help="attempts at making each failing program smaller")
-    seen, faults = Counter(), Counter()
+    campaign = Campaign(parser.parse_args())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start out ignoring it
-    with contextlib.suppress(KeyboardInterrupt):
-        fuzz(parser.parse_args(), seen, faults)
-    for name, count in sorted(seen.items()) + [(f"FAULT {kind}", count) for kind, count in faults.items()]:
+    with ThreadPoolExecutor(campaign.options.jobs) as pool:
+        jobs = [pool.submit(campaign.work) for _ in range(campaign.options.jobs)]
+        with contextlib.suppress(KeyboardInterrupt):
+            wait(jobs)
+        campaign.deadline = 0
+    for name, count in sorted(campaign.seen.items()) + [(f"FAULT {k}", n) for k, n in campaign.faults.items()]:
         print(f"{count:7} {name}")
-    sys.exit(bool(faults))
+    for job in jobs:
+        job.result()
+    sys.exit(bool(campaign.faults))
