@@ -10,6 +10,7 @@ from functools import cached_property
 from tilewright.dsl.conditions import comparisons
 from tilewright.dsl.expr import Array, Axis, Call, Read, reads, walk
 from tilewright.dsl.index import ZERO, Cond, Index, Max, Min, Var, product
+from tilewright.dsl.names import is_phase_name
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.dsl.tensors import Constant
@@ -124,7 +125,7 @@ class Pattern:
             if isinstance(position, Index) and len(position.variables) > 1:
                 minor |= {atom for atom, k in position.terms if k < max(k for _, k in position.terms)}
             elif isinstance(position, Index):
-                minor |= {var for var in position.variables if var.name.endswith("_phase")}
+                minor |= {var for var in position.variables if is_phase_name(var.name)}
         return [dim for dim in self.spatial if dim.var in minor and dim.size <= 16]
 
     @cached_property
@@ -184,6 +185,9 @@ class Pattern:
 
     def elements(self, array: Array) -> int:
         return math.prod(estimate(extent, self.typical) for extent in array.shape)
+
+    def bytes(self, array: Array) -> int:
+        return self.elements(array) * array.dtype.itemsize
 
 
 def is_constant(read: Read) -> bool:

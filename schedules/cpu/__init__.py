@@ -6,7 +6,7 @@ from tilewright.dsl.stages import Graph, Stage, disjoint_axes
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu.common import is_worth_threads
 from tilewright.schedules.cpu.rows import rows_sketch
-from tilewright.schedules.cpu.stream import Stream
+from tilewright.schedules.cpu.stream import stream_sketch
 from tilewright.schedules.cpu.tile import tile_sketches
 from tilewright.schedules.directives import Directive
 from tilewright.schedules.patterns import Pattern
@@ -33,7 +33,7 @@ def plain_loops(stage: Stage, graph: Graph, target: CpuTarget, inside_another: b
 
 def _plain(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> list[Sketch]:
     along_rows = rows_sketch(pattern, target, alone, threads)
-    return [Stream(pattern, target, alone, threads).sketch(), *([along_rows] if along_rows else [])]
+    return [stream_sketch(pattern, target, alone, threads), *([along_rows] if along_rows else [])]
 
 
 def _scatter_sketch(pattern: Pattern) -> Sketch:

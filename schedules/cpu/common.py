@@ -45,7 +45,7 @@ def load_cycles(stride: int | None, lanes: int) -> float:
 def memory_cycles(pattern: Pattern) -> float:
     """To move each tensor once."""
     arrays = {access.array for access in [pattern.store, *pattern.stage.reads]}
-    return sum(pattern.elements(array) * array.dtype.itemsize for array in arrays) / BYTES_PER_CYCLE
+    return sum(map(pattern.bytes, arrays)) / BYTES_PER_CYCLE
 
 
 def single_terms(pattern: Pattern) -> list[str]:
@@ -66,10 +66,8 @@ def sum_in_blocks(recipe: Recipe, pattern: Pattern, loops: Sequence[tuple[str, D
         if dim.fixed and inside * dim.size <= _LONGEST_SUM:
             inside *= dim.size
             continue
-        if inside * 4 > _LONGEST_SUM:
-            recipe.add(Accumulate(names[position + 1]))
-        else:
+        if inside * 4 <= _LONGEST_SUM:
             names[position : position + 1] = recipe.split(name, _LONGEST_SUM // inside, "guard", "block", "term")
-            recipe.add(Accumulate(names[position + 1]))
+        recipe.add(Accumulate(names[position + 1]))
         break
     return names

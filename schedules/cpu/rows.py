@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.dsl.expr import reads
+from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu.common import (
@@ -51,19 +52,13 @@ def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
             steps, vector = recipe.split(vector, width, "peel", "step", "lane")
             rolled.append((steps, replace(row, size=-(-row.size // width))))
         outer = [(dim.var.name, dim.size) for dim in pattern.spatial]
-        recipe.reorder(
-            [
-                *[name for name, _ in outer],
-                *single_terms(pattern),
-                *sum_in_blocks(recipe, pattern, rolled, 1024),
-                vector,
-            ]
-        )
+        terms = sum_in_blocks(recipe, pattern, rolled, 1024)
+        recipe.reorder([*[name for name, _ in outer], *single_terms(pattern), *terms, vector])
         recipe.vectorize([vector])
         if threads and is_worth_threads(pattern, cost):
             recipe.parallel(task_loops(outer))
         return {stage.name: recipe.finish()}
 
     vectors = 4 if vector_count >= 8 and row.fixed else 2 if vector_count >= 2 else 1
-    space = tuple(count for count in (1, 2, 4) if count * lanes <= 256)
+    space = tuple(count for count in (1, 2, 4) if count * lanes <= MAX_VECTOR_LANES)
     return Sketch("rows", {"vectors": space}, {"vectors": min(vectors, space[-1])}, cost, directives)

@@ -1,0 +1,91 @@
+"""How a pass over a stage in the output's order divides the dims among loops and lanes, and what that costs."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from tilewright.dsl.expr import reads
+from tilewright.dsl.limits import MAX_VECTOR_LANES
+from tilewright.runtime.targets import CpuTarget
+from tilewright.schedules.cpu.common import is_worth_threads, lane_count, load_cycles, memory_cycles
+from tilewright.schedules.cpu.companions import Companions, find_companions
+from tilewright.schedules.patterns import Dim, Pattern, is_constant, size_of
+
+
+class Sweep:
+    """From the outside in, the dims are `outer`, then `major`, along which the lanes run, then `inner`.
+
+    The inner dims are too short to fill vectors on their own. The outer ones are phases, or else `plain`.
+    `companions` are computed for strips of the outer dim `host`.
+
+    With `alone`, only the stage's own loops are scheduled: no packs, and no producers inside them. Without `threads`,
+    the stage runs inside another.
+    """
+
+    def __init__(self, pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> None:
+        self.pattern, self.target, self.stage = pattern, target, pattern.stage
+        self.lanes, self.inside_another = lane_count(pattern, target), not threads
+        terms = reads(self.stage.reduction) if self.stage.reduction and not alone else []
+        self.weights = [read for read in terms if is_constant(read) and self.stage.has_loops_for(read)]
+
+        # Dims are merged only inside the host, which is found among the unmerged ones.
+        self._divide([], pattern.spatial)
+        self.companions = Companions([], 0, 0) if alone else find_companions(pattern, self.plain)
+        self.host = self.plain[self.companions.depth - 1] if self.companions.stages else None
+        kept = pattern.spatial.index(self.host) + 1 if self.host else 0
+        self._divide(pattern.spatial[:kept], pattern.merged(pattern.spatial[kept:]))
+
+        self.memory_cycles = memory_cycles(pattern) if threads else 0.0
+        self.cycles = self._compute_cycles() + self.memory_cycles
+        self.parallel = threads and is_worth_threads(pattern, self.cycles)
+
+    def _divide(self, outside: list[Dim], dims: list[Dim]) -> None:
+        count = len(dims)
+        while count > 1 and self._is_short(dims[count - 2], dims[count - 1 :]):
+            count -= 1
+        self.outer, self.inner = outside + dims[: max(count - 1, 0)], dims[count:]
+        self.major = dims[count - 1] if count else None
+        self.plain = [dim for dim in self.outer if dim not in self.pattern.phases]
+
+    def _is_short(self, before: Dim, last: list[Dim]) -> bool:
+        """Whether the lanes had better run along the dim `before` the `last` ones than along the first of those."""
+        dim = last[0]
+        if not dim.fixed or size_of(last) > 4 * self.lanes:
+            return False
+        if dim in self.pattern.phases:
+            return True
+        if len(last) > 1:
+            return dim.size <= 7 or size_of(last) < self.lanes
+        # Shuffling windows out of short pixels is code enough without borders that are known only at run time.
+        if dim.size > 2 and self.pattern.reducing and not before.fixed:
+            return False
+        return dim.size <= self.lanes // 2
+
+    def _compute_cycles(self) -> float:
+        pattern, major = self.pattern, self.major
+        step = size_of([dim for dim in self.inner if dim not in pattern.phases])
+        along = [pattern.stride(read, major) if major else 0 for read in self.stage.reads if read not in self.weights]
+        loads = sum(load_cycles(stride and max(abs(stride) // step, 1), self.lanes) for stride in along)
+        filled = min((major.size if major else 1) * step, self.lanes)
+        inside = sum(Pattern(stage, pattern.graph).work for stage in self.companions.stages) / self.lanes
+        return (pattern.work / 3 + size_of(pattern.spatial + pattern.reducing) * loads) / filled + inside
+
+    @cached_property
+    def transposes(self) -> bool:
+        """Whether all that is read lies along the rows rather than the lanes."""
+        if not self.major or not self.plain or self.inner or self.stage.reduction:
+            return False
+        dims = self.plain[-1], self.major
+        steps = [[self.pattern.stride(read, dim) or 0 for dim in dims] for read in self.stage.reads]
+        moving = [(row, lane) for row, lane in steps if row and lane]
+        return bool(moving) and all(row == 1 and lane > 4 for row, lane in moving)
+
+    def step(self, flat: int, vectors: int) -> int:
+        """Points of the major dim in one step, where each takes `flat` lanes.
+
+        That is enough to fill whole vectors, as far as the limit on lanes allows.
+        """
+        step = self.lanes
+        while step > 1 and (step // 2 * flat % self.lanes == 0 or step * flat > MAX_VECTOR_LANES):
+            step //= 2
+        return min(step * vectors, self.major.size) if self.major and self.major.fixed else step * vectors
