@@ -63,10 +63,10 @@ def resolve_target(name: str) -> Target:
 def _resolve(name: str) -> Target:
     kind, _, detail = (part.strip() for part in name.partition(":"))
     if kind == "opencl":
-        from tilewright.runtime.opencl.devices import describe_device, find_device, require_linker
+        from tilewright.runtime.opencl.devices import describe_device, find_device, require_usable
 
         device = find_device(detail)
-        require_linker(device)
+        require_usable(device)
         return describe_device(device)
     from tilewright.runtime.cpus import NAMED_CPUS, host_cpu
 

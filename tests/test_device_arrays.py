@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -13,8 +14,9 @@ import tilewright as tw
 from tests.handmade import data, mirror, mirror_artifact, mirrored
 from tilewright.runtime import cache
 from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.memory import empty_aligned
 from tilewright.runtime.opencl import devices, programs
-from tilewright.runtime.opencl.arrays import to_device
+from tilewright.runtime.opencl.arrays import Allocator, to_device
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
@@ -70,6 +72,52 @@ def test_out_may_overlap_an_input():
     for out in x, Array(queue, (6, 5), np.float32, data=buffer.get_sub_region(0, 120)):
         x.set(data(6, 5))
         assert_array_equal(kernel(x, out=out).get(), mirrored(data(6, 5)))
+
+
+def test_buffers_over_host_memory_may_be_misaligned_and_overlap():
+    @tw.op
+    def double(x):
+        return tw.compute(x.shape, lambda i: 2 * x[i])
+
+    def over_host(first_byte):
+        host = memory[first_byte : first_byte + 256]
+        buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+        return Array(queue, (64,), np.float32, data=buffer)
+
+    wide = tw.Schedule().split("i", 4, into=["block", "lane"]).vectorize("lane")
+    kernel, queue = tw.compile(double, data(64), target="opencl", schedule=wide), to_device(data(1)).queue
+    memory = empty_aligned((1024,), np.dtype(np.uint8))
+    for source, sink in (0, 512), (4, 512), (0, 513), (0, 16):  # the first call leaves a plan for the others
+        x, out = over_host(source), over_host(sink)
+        x.set(data(64))
+        assert_array_equal(kernel(x, out=out).get(), 2 * data(64))
+
+
+def test_buffer_flags_are_respected():
+    kernel, x = mirror("opencl"), to_device(data(6, 5))
+    read_only, write_only = (
+        Array(x.queue, x.shape, x.dtype, data=cl.Buffer(x.context, flag | cl.mem_flags.COPY_HOST_PTR, hostbuf=x.get()))
+        for flag in (cl.mem_flags.READ_ONLY, cl.mem_flags.WRITE_ONLY)
+    )
+    assert_array_equal(kernel(read_only, out=write_only).get(), mirrored(data(6, 5)))
+    with pytest.raises(tw.Error, match="x is in a buffer that is WRITE_ONLY"):
+        kernel(write_only, out=x)
+    with pytest.raises(tw.Error, match="out is in a buffer that is READ_ONLY"):
+        kernel(x, out=read_only)
+
+
+def test_rounding_up_never_takes_an_allocation_past_the_limit():
+    allocator = Allocator(to_device(data(1)).queue)
+    allocator._limit = 4096
+    assert allocator.buffer(4096).size == 4096
+
+
+@pytest.mark.parametrize(
+    ("little", "floats", "message"), [(False, 0xFF, "big-endian"), (True, cl.device_fp_config.INF_NAN, "to nearest")]
+)
+def test_a_device_that_would_compute_otherwise_is_refused(little, floats, message):
+    with pytest.raises(tw.Error, match=message):
+        devices.require_usable(SimpleNamespace(name="chip", endian_little=little, single_fp_config=floats))
 
 
 def test_host_and_device_arrays_mix():
@@ -151,3 +199,8 @@ def test_binaries_are_cached_and_damaged_ones_rebuilt(monkeypatch, tmp_path):
         if damage:
             (entry,) = (tmp_path / "kernels").iterdir()
             entry.write_bytes(entry.read_bytes()[:-100])
+    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-fast-relaxed-math")
+    programs.build_program.cache_clear()
+    mirror("opencl")(data(6, 5))
+    programs.build_program.cache_clear()
+    assert len(stored) == 3

@@ -54,9 +54,17 @@ def _is_gpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.GPU)
 
 
-def _strength(device: cl.Device) -> tuple[bool, bool, int]:
+def _flaw(device: cl.Device) -> str | None:
+    """What OpenCL allows a device, but would make results wrong."""
+    needed = cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
+    if device.single_fp_config & needed != needed:
+        return "lacks NaN, infinity or rounding to nearest"
+    return None if device.endian_little else "is big-endian"
+
+
+def _strength(device: cl.Device) -> tuple[bool, bool, bool, int]:
     discrete = _is_gpu(device) and not device.host_unified_memory
-    return _is_gpu(device), discrete, device.max_compute_units
+    return not _flaw(device), _is_gpu(device), discrete, device.max_compute_units
 
 
 def find_device(wanted: str = "") -> cl.Device:
@@ -81,8 +89,10 @@ def is_pocl(device: cl.Device) -> bool:
     return "Portable Computing Language" in device.platform.name
 
 
-def require_linker(device: cl.Device) -> None:
-    """Without a linker PoCL builds a program, then aborts the process at its first launch."""
+def require_usable(device: cl.Device) -> None:
+    if flaw := _flaw(device):
+        raise Error(f"{device.name.strip()} {flaw}; choose another target from `tilewright targets`")
+    # Without a linker PoCL builds a program, then aborts the process at its first launch.
     if is_pocl(device) and not _is_gpu(device) and not shutil.which("ld"):
         raise Error(
             "PoCL needs the linker `ld` on PATH, with the C development files; "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import warnings
 from typing import Any
 
@@ -11,10 +12,11 @@ import pyopencl as cl
 
 from tilewright.dsl.errors import Error
 from tilewright.runtime import cache
-from tilewright.runtime.opencl.devices import is_pocl, require_linker
+from tilewright.runtime.opencl.devices import is_pocl, require_usable
 
 
 def _options(device: cl.Device) -> list[str]:
+    """Without the second, float32 division may be 2.5 units in the last place out, and sqrt 3."""
     exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
     return ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
 
@@ -28,10 +30,11 @@ def _build(program: cl.Program, device: cl.Device) -> cl.Program:
 
 @functools.lru_cache(64)
 def build_program(context: cl.Context, device: cl.Device, source: str) -> cl.Program:
-    require_linker(device)
+    require_usable(device)
     # PoCL has a disk cache of its own, and asking it for a binary costs a second compile.
     cached = context.num_devices == 1 and not is_pocl(device)
-    key = f"opencl {device.platform.version} {device.name} {device.driver_version} {_options(device)} {source}"
+    options = [*_options(device), os.environ.get("PYOPENCL_BUILD_OPTIONS", "")]  # pyopencl appends these itself
+    key = f"opencl {device.platform.version} {device.name} {device.driver_version} {options} {source}"
     if cached and (binary := cache.fetch_bytes(key)):
         with contextlib.suppress(cl.Error):
             return _build(cl.Program(context, [device], [binary]), device)

@@ -14,19 +14,23 @@ from tilewright.dsl.errors import Error
 from tilewright.runtime.arguments import Arguments
 from tilewright.runtime.artifact import Artifact, OpenClCode
 from tilewright.runtime.memory import empty_aligned, overlap
-from tilewright.runtime.opencl.arrays import Allocator, check_extent, copy_view, footprint, is_whole, placement
+from tilewright.runtime.opencl.arrays import Allocator
 from tilewright.runtime.opencl.devices import default_queue, device_for, refuse_after_fork
 from tilewright.runtime.opencl.launcher import Launcher
+from tilewright.runtime.opencl.views import check_access, copy_view, footprint, is_direct, is_whole, placement
 from tilewright.runtime.sizes import GivenSizes, Shape, Solution
 
 _REMEMBERED_QUEUES = 8
 _REMEMBERED_PLANS = 256
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+# A kernel that needs many registers may get smaller work-groups than its device's limit.
+_TOO_LARGE = (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.OUT_OF_RESOURCES)
 
 
 def _explained(error: cl.Error) -> Error:
     cause = "ran out of memory" if error.code in _OUT_OF_MEMORY else "reported an error"
-    return Error(f"the OpenCL device {cause}: {error}")
+    advice = ". A schedule with smaller work-groups or tiles may fit" * (error.code in _TOO_LARGE)
+    return Error(f"the OpenCL device {cause}: {error}{advice}")
 
 
 class _Plan(NamedTuple):
@@ -41,6 +45,10 @@ class _Plan(NamedTuple):
 
 def _layouts(inputs: int, arrays: Sequence[Array]) -> tuple[Any, ...]:
     return inputs, *[(id(array.queue), array.shape, array.dtype, array.strides, array.offset) for array in arrays]
+
+
+def _needs_no_copy(array: Array, *, written: bool) -> bool:
+    return not array.size or is_whole(array) and is_direct(array, written=written)
 
 
 class OpenClRunner:
@@ -63,7 +71,11 @@ class OpenClRunner:
             plan = self._plans[_layouts(len(arrays), values)]
         except (AttributeError, KeyError):  # host arrays, or a new layout
             return None
-        buffers = [array.base_data for array in values if array.base_data.size >= array.nbytes]
+        buffers = [
+            array.base_data
+            for position, array in enumerate(values)
+            if array.base_data.size >= array.nbytes and is_direct(array, written=position >= len(arrays))
+        ]
         if len(buffers) < len(values):
             return None
         if not plan.to_allocate:
@@ -126,7 +138,7 @@ class OpenClRunner:
                 raise Error(f"{label} is in another OpenCL context than the queue to run on; give all arrays one queue")
             if not array.dtype.isnative:
                 raise Error(f"{label} is byte-swapped; copy it with tw.to_device, which converts it")
-            check_extent(array, label)
+            check_access(array, label, written=position >= self._input_count)
         return queue
 
     def _aliased(self, values: Sequence[Any], resident: Sequence[tuple[int, Array]]) -> set[int]:
@@ -166,7 +178,7 @@ class OpenClRunner:
             if not isinstance(value, Array):
                 dense.append(allocator.upload(value))
                 after += dense[-1].events
-            elif is_whole(value) or not value.size:
+            elif _needs_no_copy(value, written=False):
                 dense.append(value)
             else:
                 dense.append(allocator.empty(value.shape, value.dtype))
@@ -175,7 +187,7 @@ class OpenClRunner:
         for out, shape, described in zip(
             results, solution.output_shapes, self._arguments.signature.outputs, strict=True
         ):
-            direct = isinstance(out, Array) and len(dense) not in aliased and (is_whole(out) or not out.size)
+            direct = isinstance(out, Array) and len(dense) not in aliased and _needs_no_copy(out, written=True)
             dense.append(out if direct else allocator.empty(shape, described.dtype))
 
         after = launcher.launch(queue, [array.base_data for array in dense], tuple(solution.values.values()), after)

@@ -3,6 +3,8 @@
 #include "mirror.h"
 #include "opencl_queue.h"
 
+static cl_mem over_host(float *row) { return clCreateBuffer(context, CL_MEM_USE_HOST_PTR, 5 * sizeof *row, row, NULL); }
+
 int main(void) {
     float values[600], results[600];
     int64_t shape[2];
@@ -27,6 +29,13 @@ int main(void) {
     CHECK(mirror(program, queue, x, out, 601, 1) == TILEWRIGHT_SMALL_BUFFER);
     CHECK(mirror(program, queue, x, x, 1, 5) == TILEWRIGHT_OVERLAP);
     CHECK(strstr(mirror_error(mirror(program, queue, x, out, 0, 1000000)), "rows are too long"));
+    cl_mem constant = clCreateBuffer(context, CL_MEM_READ_ONLY, 20, NULL, NULL);
+    CHECK(mirror(program, queue, x, constant, 1, 5) == TILEWRIGHT_BAD_POINTER);
+    CHECK(mirror(program, queue, clCreateBuffer(context, CL_MEM_WRITE_ONLY, 20, NULL, NULL), out, 1, 5) == TILEWRIGHT_BAD_POINTER);
+    float *aligned = values + -(uintptr_t)values % 16 / sizeof(float);
+    CHECK(mirror(program, queue, over_host(aligned + 1), out, 1, 5) == TILEWRIGHT_BAD_POINTER);
+    CHECK(mirror(program, queue, over_host(aligned), over_host(aligned + 4), 1, 5) == TILEWRIGHT_OVERLAP);
+    CHECK(mirror(program, queue, over_host(aligned), over_host(aligned + 8), 1, 5) == 0);
     mirror_release(program);
     mirror_release(NULL);
     return puts("passed") < 0;

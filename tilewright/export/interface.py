@@ -27,7 +27,7 @@ class Status(enum.IntEnum):
 
 MEANINGS = {
     Status.OK: "success",
-    Status.BAD_POINTER: "an argument is null, or an array is not aligned to its element size",
+    Status.BAD_POINTER: "an argument is null or misaligned, or the flags of an OpenCL buffer forbid its use",
     Status.BAD_SIZE: "a size, or an extent that follows from it, is negative or too large",
     Status.BAD_STRIDES: "a last axis is not dense, an output has a stride of 0, or this kernel takes no strides",
     Status.OVERLAP: "an output overlaps another array",
