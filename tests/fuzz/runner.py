@@ -28,7 +28,10 @@ def serve(pipe):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.set_threshold(50_000)  # saves a twentieth of the time
     while True:
-        function, arguments = pipe.recv()
+        try:
+            function, arguments = pipe.recv()
+        except EOFError:
+            return
         signal.setitimer(signal.ITIMER_PROF, PATIENCE)  # which ends the process
         try:
             pipe.send(("passed", function(*arguments)))
