@@ -27,6 +27,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from tilewright.dsl.conditions import FALSE, TRUE
 from tilewright.dsl.dtypes import DType
 from tilewright.dsl.expr import Call, Select, const, constant_value
 from tilewright.dsl.index import Index, Var
@@ -248,9 +249,13 @@ def apply(op: str, *args: Expr | float) -> Expr:
 
 
 def choose(cond: Expr, then: Expr | float, otherwise: Expr | float) -> Expr:
-    """A `Select` in which one branch may be a Python number."""
+    """A `Select`, unless `cond` is known. Scalar branches are broadcast, and one may be a Python number."""
     model = next(arg for arg in (then, otherwise) if isinstance(arg, Expr))
-    return Select(cond, like(model, then), like(model, otherwise))
+    first, second = like(model, then), like(model, otherwise)
+    if cond in (TRUE, FALSE):
+        return first if cond is TRUE else second
+    lanes = max(cond.lanes, first.lanes, second.lanes)
+    return Select(cond, splat(first, lanes), splat(second, lanes))
 
 
 def like(model: Expr, value: Expr | float) -> Expr:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from tilewright.dsl.index import Cond, Index, IndexLike, Var, as_index, choice, evaluate_index
+from tilewright.dsl.index import Cond, Div, Index, IndexLike, Var, as_index, choice, evaluate_index
 
 
 @dataclass(eq=False)
@@ -88,6 +88,12 @@ def is_zero(index: Index) -> Cond:
         return FALSE if index.offset else TRUE
     reduced, left_over = _reduced(index)
     return FALSE if left_over else IsZero(reduced if reduced.terms[0][1] > 0 else -reduced)
+
+
+def bound_on_dividend(quotient: Div, sign: int, rest: Index) -> Index:
+    """`sign * quotient + rest >= 0` without the division: for d > 0, a // d >= c exactly where a >= c * d."""
+    dividend, divisor = quotient.parts
+    return dividend + rest * divisor if sign > 0 else (rest + 1) * divisor - 1 - dividend
 
 
 def less(left: IndexLike, right: IndexLike) -> Cond:

@@ -7,7 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
-from tilewright.dsl.conditions import AllOf, AnyOf, IsZero, NonNegative, NonZero, conjuncts, non_negative
+from tilewright.dsl.conditions import (
+    AllOf,
+    AnyOf,
+    IsZero,
+    NonNegative,
+    NonZero,
+    bound_on_dividend,
+    conjuncts,
+    non_negative,
+)
 from tilewright.dsl.expr import Axis
 from tilewright.dsl.index import (
     ZERO,
@@ -113,8 +122,7 @@ class Facts:
         for atom, k in index.terms:  # a fact about a quotient or an extreme is also one about its parts
             rest = index - atom.index * k
             if isinstance(atom, Div) and abs(k) == 1 and not atom.right.terms:
-                by = atom.right.offset
-                self._learn(atom.left + rest * by if k > 0 else rest * by + (by - 1) - atom.left)
+                self._learn(bound_on_dividend(atom, k, rest))
                 break
             if isinstance(atom, Min if k > 0 else Max):
                 for part in atom.parts:
@@ -237,8 +245,8 @@ class Facts:
             case Div(value, divisor) if not divisor.terms:
                 gap = value - atom.index * divisor
                 yield [_eliminate(goal, divisor - 1 - gap if k > 0 else gap, atom)]
-            case Div(value, divisor) if abs(k) == 1:
-                yield [divisor - 1, value + rest * divisor if k > 0 else (rest + 1) * divisor - 1 - value]
+            case Div(_, divisor) if abs(k) == 1:
+                yield [divisor - 1, bound_on_dividend(atom, k, rest)]
             case Mod(value, divisor):
                 if k < 0:
                     yield [divisor - 1, rest + (divisor - 1) * k]

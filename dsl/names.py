@@ -22,9 +22,6 @@ class Names:
         self._repeats[name] = 1
         return name
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._repeats
-
     def __iter__(self) -> Iterator[str]:
         return iter(self._repeats)
 

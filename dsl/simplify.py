@@ -14,6 +14,7 @@ from tilewright.dsl.conditions import (
     NonNegative,
     all_of,
     any_of,
+    bound_on_dividend,
     map_indices,
     negate,
     non_negative,
@@ -166,7 +167,7 @@ def _tightest(parts: list[Cond], conjunction: bool) -> list[Cond]:
 
 
 def _without_quotient(cond: Cond, facts: Facts) -> Cond:
-    """a // d >= c exactly where a >= c * d; and a - a % d is a multiple of d."""
+    """Make a bound on a lone quotient one on its dividend. a - a % d counts as d * (a // d)."""
     if isinstance(cond, NonNegative):
         for atom, k in cond.index.terms:
             rest = cond.index - atom.index * k
@@ -176,8 +177,7 @@ def _without_quotient(cond: Cond, facts: Facts) -> Cond:
                     return _without_quotient(non_negative(opened), facts)
             alone = abs(k) == 1 and all(var.is_size for var in rest.variables)
             if isinstance(atom, Div) and alone and facts.non_negative(atom.right - 1):
-                by = atom.right
-                return non_negative(atom.left + rest * by if k > 0 else rest * by + (by - 1) - atom.left)
+                return non_negative(bound_on_dividend(atom, k, rest))
     return cond
 
 

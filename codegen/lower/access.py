@@ -12,7 +12,6 @@ from tilewright.codegen import ir
 from tilewright.codegen.lower.indices import (
     Lanes,
     Speller,
-    choose,
     constant_vector,
     known_multiple,
     lanewise,
@@ -91,7 +90,7 @@ class Accesses:
 
     def _store(self, address: ir.Address, value: Expr, mask: Expr) -> None:
         if mask is not TRUE and self._is_in_registers(address, value.lanes):  # a blend keeps it there
-            value, mask = choose(mask, value, self._load(address, value.lanes, TRUE)), TRUE
+            value, mask = ir.choose(mask, value, self._load(address, value.lanes, TRUE)), TRUE
         self._loaded.pop(address.buffer, None)
         self.statements.append(ir.Store(address, value, None if mask is TRUE else mask))
 
@@ -122,7 +121,9 @@ class Accesses:
             mask = self.speller.condition(bounds, facts, lanes)
         if _is_dense(table) and lanes.count <= self._width(storage):
             return self._load(self.address(storage, base, table[0], facts), lanes.count, mask)
-        return self._load_windows(storage, base, table, bounds, facts, lanes) or self.load_scattered(self._addresses(storage, offset, facts, lanes), mask)
+        return self._load_windows(storage, base, table, bounds, facts, lanes) or self.load_scattered(
+            self._addresses(storage, offset, facts, lanes), mask
+        )
 
     def _load_clamped(self, storage: Storage, at: Sequence[Index], facts: Facts, lanes: Lanes) -> Expr | None:
         """x[min(i, n)] is x[i] in some lanes and x[n] in the others, and neither needs a gather."""
@@ -134,7 +135,7 @@ class Accesses:
                     sides = [[*at[:dim], index + (part - atom.index) * k, *at[dim + 1 :]] for part in atom.parts]
                     takes_left = non_negative((atom.right - atom.left) * (1 if isinstance(atom, Min) else -1))
                     test = self.speller.condition(simplify_cond(takes_left, facts), facts, lanes)
-                    return choose(test, *[self.load(checked, side, facts, lanes) for side in sides])
+                    return ir.choose(test, *[self.load(checked, side, facts, lanes) for side in sides])
         return None
 
     def _load_by_rows(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tilewright.codegen import ir
 from tilewright.dsl.conditions import FALSE, TRUE, AllOf, Comparison, IsZero, Junction, NonNegative
 from tilewright.dsl.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
-from tilewright.dsl.expr import Call, Select, cast, const
+from tilewright.dsl.expr import Call, cast, const
 from tilewright.dsl.facts import INF, Facts
 from tilewright.dsl.index import Atom, Choice, Cond, Div, Index, Max, Min, Mod, Product, Var, evaluate_index
 from tilewright.dsl.nodes import Expr
@@ -83,13 +83,6 @@ def logic(op: str, left: Expr, right: Expr) -> Expr:
     return left if left is right else lanewise(op, left, right)
 
 
-def choose(cond: Expr, then: Expr, otherwise: Expr) -> Expr:
-    if cond in (TRUE, FALSE):
-        return then if cond is TRUE else otherwise
-    lanes = max(cond.lanes, then.lanes, otherwise.lanes)
-    return Select(cond, ir.splat(then, lanes), ir.splat(otherwise, lanes))
-
-
 class Speller:
     """Knows the value of each size and loop counter. With `narrow`, scalars use 32 bits wherever bounds allow."""
 
@@ -145,7 +138,7 @@ class Speller:
             return self._divide(atom, facts, lanes, dtype)
         parts = [self.index(part, facts, lanes, dtype) for part in atom.parts]
         if isinstance(atom, Choice):
-            return choose(lanewise("le", const(0, dtype), parts[0]), parts[1], parts[2])
+            return ir.choose(lanewise("le", const(0, dtype), parts[0]), parts[1], parts[2])
         op = {Min: "min", Max: "max", Product: "mul"}[type(atom)]
         return reduce(lambda left, right: lanewise(op, left, right), parts)
 

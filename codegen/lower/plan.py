@@ -18,6 +18,7 @@ from tilewright.dsl.errors import ScheduleError, suggest
 from tilewright.dsl.expr import Array, Axis, can_fail, reads
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import Index, Var, fresh_var
+from tilewright.dsl.names import Names
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.schedules import directives as d
@@ -92,7 +93,7 @@ class _Planner:
         self.roots: list[Plan] = []
         self.plans: dict[str, Plan] = {}
         self.readers: dict[Array, list[Plan]] = {}
-        self.names = dict.fromkeys(stage.name for stage in graph.stages)
+        self.names = Names(stage.name for stage in graph.stages)
         self.inlined: dict[Array, Stage] = {}
         for stage in graph.stages:
             for directive in directives.get(stage.name, ()):
@@ -235,10 +236,10 @@ class _Planner:
             place = _place_in(plan, pack.at) if pack.at else plan.place
             if pack.layout:
                 fixed = loops.order[: loops.order.index(place.loop) + 1] if pack.at and place else []
-                plan.stage, copies = pack_by_loops(stage, loops, array, pack, fixed, self._fresh_name)
+                plan.stage, copies = pack_by_loops(stage, loops, array, pack, fixed, self.names.fresh)
             else:
                 outer = plan.place.around if plan.place else []
-                plan.stage, copies = pack_with_padding(stage, loops, array, pack, outer, self._fresh_name)
+                plan.stage, copies = pack_with_padding(stage, loops, array, pack, outer, self.names.fresh)
             left: list[tuple[Stage, Place | None]] = []
             for copy in map(self._with_inlined, copies):
                 constant = precompute(copy)
@@ -268,14 +269,6 @@ class _Planner:
             raise ScheduleError(f"{directive.tensor} is already shared")
         launched = [each for each in plan.loops.order if each.kind in ("group", "item")]
         plan.shares.append((sources[directive.tensor], launched[-1] if loop in launched else loop, directive))
-
-    def _fresh_name(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self.names:
-            count += 1
-            name = f"{wanted}_{count}"
-        self.names[name] = None
-        return name
 
 
 def _prefetching(plan: Plan, prefetch: d.Prefetch, arrays: dict[str, Array]) -> Prefetching:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.codegen import ir
 from tilewright.codegen.lower.access import Accesses
-from tilewright.codegen.lower.indices import ONE_LANE, Lanes, Speller, choose, lanewise, logic, spread
+from tilewright.codegen.lower.indices import ONE_LANE, Lanes, Speller, lanewise, logic, spread
 from tilewright.codegen.lower.nest import Assign, Declare, Hint, Nest, Repeat, Special, When, nodes
 from tilewright.codegen.lower.shuffles import pick
 from tilewright.codegen.lower.storage import Memory
@@ -226,7 +226,9 @@ class Vectoriser:
             return
         table = spread(simplify_index(storage.offset(place.static), facts), lanes).table
         if node.combine and storage.covers_loops and table and len(set(table)) < lanes.count:
-            value, lanes = _fold(node.combine, choose(mask, value, identity(node.combine, value.dtype)), table, lanes)
+            value, lanes = _fold(
+                node.combine, ir.choose(mask, value, identity(node.combine, value.dtype)), table, lanes
+            )
             mask = TRUE
         if node.combine and node.combine != "last":
             value = _update(node.combine, self.code.load(storage, place.static, facts, lanes), value)
@@ -279,7 +281,7 @@ class Vectoriser:
                     return self._evaluate(then if test is TRUE else otherwise, context, done)
                 first, second = self._evaluate(then, context, done), self._evaluate(otherwise, context, done)
                 zeroed = self.code.masks.get(first) is test and second is const(0, second.dtype)
-                return first if zeroed else choose(test, first, second)
+                return first if zeroed else ir.choose(test, first, second)
         operands = [self._evaluate(operand, context, done) for operand in node.operands]
         if isinstance(node, Call):
             is_logic = node.op in ("and", "or") and node.dtype == BOOL

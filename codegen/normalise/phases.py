@@ -15,6 +15,7 @@ from tilewright.dsl.conditions import TRUE, IsZero, all_of, comparisons, conjunc
 from tilewright.dsl.expr import Axis, Reduce, call, split_condition, substitute_cond, walk
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Cond, Div, Index, Mod, Var, as_index, ceil_div, fresh_var, substitute_index
+from tilewright.dsl.names import is_phase_name, phase_name
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
 from tilewright.dsl.stages import Stage
@@ -57,10 +58,10 @@ def split_periodic(
         split: list[Axis] = []
         for axis in result:
             period = _period(axis, indices, exact)
-            if period is None or period == axis.extent.constant and axis.var.name.endswith("_phase"):
+            if period is None or period == axis.extent.constant and is_phase_name(axis.var.name):
                 split.append(axis)
                 continue
-            whole, phase = fresh_var(axis.var.name), fresh_var(f"{axis.var.name}_phase")
+            whole, phase = fresh_var(axis.var.name), fresh_var(phase_name(axis.var.name))
             split += [Axis(whole, ceil_div(axis.extent, period)), Axis(phase, as_index(period))]
             step[axis.var] = whole.index * period + phase.index
             guard = all_of([guard, less(axis.var.index, axis.extent)])

@@ -9,6 +9,7 @@ from tilewright.dsl.expr import Array, Axis, Read, Reduce, substitute, substitut
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Index, Var, fresh_var
+from tilewright.dsl.names import Names
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond
 from tilewright.dsl.stages import Stage
@@ -75,16 +76,12 @@ def substitute_reduction(reduction: Reduce, axes: Iterable[Axis], values: Mappin
 
 def name_axes(stage: Stage) -> Stage:
     """Make axis names unique by numbering repeats: `i`, `i_2`."""
-    taken: set[str] = set()
+    names = Names()
     values: dict[Var, Index] = {}
 
     def renamed(axis: Axis) -> Axis:
-        name, count = axis.var.name, 1
-        while name in taken:
-            count += 1
-            name = f"{axis.var.name}_{count}"
-        taken.add(name)
-        if count == 1:
+        name = names.fresh(axis.var.name)
+        if name == axis.var.name:
             return axis
         var = fresh_var(name)
         values[axis.var] = var.index

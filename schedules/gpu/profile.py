@@ -28,8 +28,8 @@ class Profile(Pattern):
         super().__init__(stage, graph)
         self.target = target
         self.busy_items = target.compute_units * (_BUSY_ITEMS if target.is_gpu else 1)  # enough to occupy the device
-        self._read_bytes = sum(self.elements(array) * array.dtype.itemsize for array in stage.producers)
-        self._written_bytes = self.elements(stage.array) * stage.array.dtype.itemsize
+        self._read_bytes = sum(map(self.bytes, stage.producers))
+        self._written_bytes = self.bytes(stage.array)
         self._final_operations = operations(stage.body) - (operations(stage.reduction) if stage.reduction else 0)
 
     def seconds(self, instructions_per_term: float, items: float, sector_visits: float = 1) -> float:
