@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, any_of, map_indices, negate
 from tilewright.dsl.dtypes import BOOL, DType, value_range
-from tilewright.dsl.index import Cond, Index, Var, substitute_index
+from tilewright.dsl.index import ZERO, Cond, Index, Var, substitute_index
 from tilewright.dsl.nodes import Expr
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
@@ -22,6 +22,14 @@ class Axis(NamedTuple):
 
     var: Var
     extent: Index
+
+
+def row_major(axes: Sequence[Axis]) -> Index:
+    """The number of the current point of `axes`, with the last axis running fastest."""
+    position = ZERO
+    for var, extent in axes:
+        position = position * extent + var.index
+    return position
 
 
 @dataclass(eq=False)

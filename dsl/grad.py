@@ -17,12 +17,15 @@ from tilewright.dsl.expr import (
     Cast,
     Read,
     Reduce,
+    ReduceKind,
     Select,
     call,
     cast,
     const,
     identity,
+    reads,
     replace,
+    row_major,
     select,
     split_condition,
     substitute,
@@ -81,20 +84,16 @@ def _stored(value: Expr, scope: Axes, guard: Expr, name: str) -> Read:
     return Read(_compute(axes, body, name), _point(axes))
 
 
-def _over(like: Reduce, **changes: object) -> Reduce:
-    """A reduction over the same points as `like`."""
-    parts = {"kind": like.kind, "term": like.term, "where": like.where, "init": like.init, "label": ZERO, **changes}
-    kind = parts.pop("kind")
-    axes, operands = _renamed(like.axes, *parts.values())  # type: ignore[arg-type]
-    return Reduce(kind, axes, *operands)  # type: ignore[arg-type]
+def _reduce(kind: ReduceKind, axes: Axes, term: Expr, where: Expr, init: Expr, label: Expr = ZERO) -> Reduce:
+    """A reduction with axes of its own."""
+    own, operands = _renamed(axes, term, where, init, label)
+    return Reduce(kind, own, *operands)
 
 
 def _position(axes: Axes) -> Expr:
     """The row-major number of a point."""
-    position, count = ZERO, product(axis.extent for axis in axes).constant
-    for var, extent in axes:
-        position = position * extent + var.index
-    return cast(position, INT32 if count is not None and count < 2**31 else INT64)
+    count = product(axis.extent for axis in axes).constant
+    return cast(row_major(axes), INT32 if count is not None and count < 2**31 else INT64)
 
 
 def _own_axes(array: Array, names: Sequence[str]) -> Axes:
@@ -141,7 +140,7 @@ class _Backward:
         elif isinstance(stage, Compute):
             body, here = stage.body, gradient(_point(stage.axes))
             match body:
-                case Select(cond, Reduce() as reduction, otherwise) if not otherwise.operands:
+                case Select(cond, Reduce() as reduction, otherwise) if not otherwise.operands and not reads(otherwise):
                     self._reduction(reduction, here, stage.axes, cond)
                 case Reduce():
                     self._reduction(body, here, stage.axes, TRUE)
@@ -171,10 +170,8 @@ class _Backward:
             for var, extent in zip(variables, array.shape, strict=True)
         ]
         if all(var or (i, n) == (ZERO, ONE) for var, i, n in zip(direct, read.indices, array.shape, strict=True)):
-            summed, (value, guard) = _renamed(tuple(axis for axis in scope if axis.var not in direct), value, guard)
-            total = (
-                Reduce("sum", summed, value, guard, const(0, value.dtype), ZERO) if summed else or_zero(guard, value)
-            )
+            summed = tuple(axis for axis in scope if axis.var not in direct)
+            total = _reduce("sum", summed, value, guard, const(0, value.dtype)) if summed else or_zero(guard, value)
             self.shares.setdefault(array, []).append(_Share(tuple(direct), total))
             return
         static, data = split_condition(guard)
@@ -195,10 +192,9 @@ class _Backward:
             ):
                 where, term = call("and", where, term.cond), term.then  # padding must not win a tie
             position = _position(node.axes)
-            first = _over(
-                node, kind=f"arg{node.kind}", term=term, where=where, init=const(-1, position.dtype), label=position
-            )
-            where = call("and", where, call("eq", _stored(first, scope, guard, first.kind), position))
+            kind: ReduceKind = "argmax" if node.kind == "max" else "argmin"
+            first = _reduce(kind, node.axes, term, where, const(-1, position.dtype), position)
+            where = call("and", where, call("eq", _stored(first, scope, guard, kind), position))
         elif node.kind == "prod":
             gradient = call("mul", gradient, cast(self._other_factors(node, scope, guard), gradient.dtype))
         self._expression(term, gradient, scope + node.axes, then_also(guard, where))
@@ -207,8 +203,9 @@ class _Backward:
         """The product of all terms but the current one, which may be 0."""
         is_zero = call("eq", node.term, const(0, node.dtype))
         factor = select(is_zero, const(1, node.dtype), node.term)
-        nonzero = _stored(_over(node, term=factor), scope, guard, "nonzero_product")
-        zeros = _stored(_over(node, kind="sum", term=cast(is_zero, INT64), init=const(0, INT64)), scope, guard, "zeros")
+        nonzero = _stored(_reduce("prod", node.axes, factor, node.where, node.init), scope, guard, "nonzero_product")
+        counted = _reduce("sum", node.axes, cast(is_zero, INT64), node.where, const(0, INT64))
+        zeros = _stored(counted, scope, guard, "zeros")
         return or_zero(call("eq", zeros, cast(is_zero, INT64)), call("div", nonzero, factor))
 
     def _scatter(self, stage: Scatter, gradient: Expr) -> None:

@@ -31,7 +31,7 @@ class Tensor(Operand, Quantised):
 
     def __init__(self, array: Array, quantisation: Quantisation | None = None) -> None:
         self._array = array
-        self.quantisation = quantisation or Quantisation()
+        self._quantisation = quantisation or Quantisation()
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -45,7 +45,7 @@ class Tensor(Operand, Quantised):
     def dtype(self) -> DType:
         return self._array.dtype
 
-    def quantised(self, scale: Any, zero_point: Any = None, axis: int | None = None) -> Tensor:
+    def quantised(self, scale: Any, zero_point: Any = None, *, axis: int | None = None) -> Tensor:
         """The same integers, marked as standing for `scale * (stored - zero_point)`. A scale of None unmarks them."""
         return Tensor(self._array, as_quantisation(self._array.shape, self.dtype, scale, zero_point, axis))
 
@@ -96,7 +96,7 @@ def array_of(tensor: Tensor) -> Array:
 
 
 def spec_of(tensor: Tensor) -> Spec:
-    return Spec(tensor._array.shape, tensor.dtype, tensor.quantisation)
+    return Spec(tensor._array.shape, tensor.dtype, tensor._quantisation)
 
 
 def as_position(given: Any) -> Expr:
@@ -192,3 +192,8 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
         return x[tuple(0 if n is ONE else i for i, n in zip(at[len(at) - x.ndim :], x._array.shape, strict=True))]
 
     return compute_stage(axes, function(*[element(x) if isinstance(x, Tensor) else x for x in given]))
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """The same values, in a stage of their own."""
+    return Tensor(array_of(elementwise(lambda value: value, tensor)), tensor._quantisation)

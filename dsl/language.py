@@ -10,7 +10,22 @@ from typing import Any, Literal
 from tilewright.dsl import dtypes
 from tilewright.dsl.conditions import TRUE, less
 from tilewright.dsl.errors import Error, suggest
-from tilewright.dsl.expr import Axis, Call, Cast, Fail, Reduce, ReduceKind, Select, call, cast, const, identity, select
+from tilewright.dsl.expr import (
+    Axis,
+    Call,
+    Cast,
+    Const,
+    Fail,
+    Reduce,
+    ReduceKind,
+    Select,
+    call,
+    cast,
+    const,
+    identity,
+    row_major,
+    select,
+)
 from tilewright.dsl.handles import (
     Tensor,
     add_requirement,
@@ -21,7 +36,7 @@ from tilewright.dsl.handles import (
     make_axes,
     size_value,
 )
-from tilewright.dsl.index import ZERO, Cond, product
+from tilewright.dsl.index import ZERO, Cond, Index, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import recording
 from tilewright.dsl.scalars import Scalar, as_condition, as_scalar, common_dtype, convert
@@ -65,7 +80,7 @@ def _stage_name(name: str | None) -> str:
     return name or ""
 
 
-def compute(shape: Any, formula: Formula, name: str | None = None) -> Tensor:
+def compute(shape: Any, formula: Formula, *, name: str | None = None) -> Tensor:
     """The tensor whose element at each position is `formula(*position)`."""
     axes = _axes_of(formula, shape, "i")
     return compute_stage(axes, _one_value(formula(*axis_values(axes))), _stage_name(name))
@@ -79,9 +94,8 @@ def _accumulator(value: dtypes.DType, asked: Any) -> tuple[dtypes.DType, dtypes.
     """The dtype that a sum or product is gathered in, and that of its result."""
     if asked is not None:
         return dtypes.as_dtype(asked), dtypes.as_dtype(asked)
-    if value == dtypes.FLOAT16:
-        return dtypes.FLOAT32, value
-    return (dtypes.INT32, dtypes.INT32) if value.itemsize < 4 else (value, value)
+    gathered = dtypes.working_dtype(value)
+    return gathered, value if dtypes.is_float(value) else gathered
 
 
 def _widen(term: Expr, dtype: dtypes.DType) -> Expr:
@@ -135,11 +149,8 @@ def _position_of_extreme(kind: ReduceKind, axes: tuple[Axis, ...], term: Expr, w
         add_requirement(
             less(count, most + 1), f"{count} positions do not fit {result}: pass dtype='int64' to tw.{kind}"
         )
-    position = ZERO
-    for var, extent in axes:
-        position = position * extent + var.index
     term = cast(term, dtypes.UINT8) if term.dtype == dtypes.BOOL else term
-    return Scalar(cast(Reduce(kind, axes, term, where, const(-1, gathered), cast(position, gathered)), result))
+    return Scalar(cast(Reduce(kind, axes, term, where, const(-1, gathered), cast(row_major(axes), gathered)), result))
 
 
 sum = _reduction("sum", "The sum of")
@@ -180,12 +191,15 @@ def scatter(
     if len(target) != len(extents):
         raise Error(f"the tensor has {len(extents)} axes, but `at` gives {len(target)} indices")
     term, start = _one_value(value(*point)), as_scalar(init)
-    if not start.weak and start.node.operands:
+    if not isinstance(start.node, Const | Index | Cond) or not all(var.is_size for var in start.node.variables):
         raise Error("the `init` of a scatter is a number; add a tensor to the result instead")
     gathered = result = common_dtype(term, start) if term.dtype != dtypes.BOOL else term.dtype
     if combine == "add" or dtype is not None:
         gathered, result = _accumulator(result, dtype)
-    gathered = dtypes.UINT8 if gathered == dtypes.BOOL else gathered
+    how = _COMBINE[combine]
+    if gathered == dtypes.BOOL:  # held as 0 or 1, of which a sum is the greatest
+        term, start = (Scalar(as_condition(each)) for each in (term, start))
+        gathered, how = dtypes.UINT8, "max" if how == "sum" else how
     counted = TRUE if where is None else as_condition(where(*point))
     if outside == "error":
         message = f"a scatter's target lies outside its tensor of shape ({', '.join(map(str, extents))})"
@@ -194,9 +208,8 @@ def scatter(
     node = convert(term, gathered) if term.weak else _widen(term.node, gathered)
     label = _stage_name(name)
     stage = Scatter(
-        label * (gathered == result), extents, gathered, axes, target, node, counted, _COMBINE[combine],
-        convert(start, gathered),
-    )  # fmt: skip
+        label * (gathered == result), extents, gathered, axes, target, node, counted, how, convert(start, gathered)
+    )
     recording().add_stage(stage)
     if gathered == result:
         return Tensor(stage)

@@ -27,19 +27,19 @@ class Quantisation:
 class Quantised:
     """The quantisation of a tensor or spec, as attributes. All are None for ordinary data."""
 
-    quantisation: Quantisation
+    _quantisation: Quantisation
 
     @property
     def scale(self) -> float | tuple[float, ...] | None:
-        return self.quantisation.scale
+        return self._quantisation.scale
 
     @property
     def zero_point(self) -> int | tuple[int, ...] | None:
-        return self.quantisation.zero_point
+        return self._quantisation.zero_point
 
     @property
     def axis(self) -> int | None:
-        return self.quantisation.axis
+        return self._quantisation.axis
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +48,7 @@ class Spec(Quantised):
 
     _extents: tuple[Index, ...]
     dtype: DType
-    quantisation: Quantisation = Quantisation()
+    _quantisation: Quantisation = Quantisation()
 
     @property
     def shape(self) -> tuple[int | str, ...]:
@@ -60,13 +60,17 @@ class Spec(Quantised):
         return len(self._extents)
 
     def __repr__(self) -> str:
-        extras = "".join(f", {key}={value}" for key, value in vars(self.quantisation).items() if value is not None)
+        extras = "".join(f", {key}={value}" for key, value in vars(self._quantisation).items() if value is not None)
         return f"spec({self.shape}, {self.dtype.name!r}{extras})"
 
 
 def extents(described: Spec) -> tuple[Index, ...]:
     """The shape in the compiler's own terms, which are not part of the public interface."""
     return described._extents
+
+
+def quantisation_of(described: Quantised) -> Quantisation:
+    return described._quantisation
 
 
 def as_extent(size: Any) -> Index:

@@ -15,11 +15,12 @@ from tilewright.dsl.conditions import all_of, comparisons
 from tilewright.dsl.errors import Error, is_users_file, suggest, user_line
 from tilewright.dsl.expr import Array, Reduce, walk
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.handles import Tensor, array_of, compute_stage, const, elementwise, spec_of
+from tilewright.dsl.handles import Tensor, array_of, compute_stage, const, copy_of, spec_of
 from tilewright.dsl.index import Cond, Index, Var
+from tilewright.dsl.names import Names
 from tilewright.dsl.recording import Recording, record, recording
 from tilewright.dsl.scalars import Scalar
-from tilewright.dsl.spec import Spec, extents, size_names, spec
+from tilewright.dsl.spec import Spec, extents, quantisation_of, size_names, spec
 from tilewright.dsl.tensors import Constant, Input, Program, Requirement, Scatter, expressions, topological
 
 RESERVED_NAMES = ("target", "schedule", "precision", "budget", "out", "sizes", "options")
@@ -51,7 +52,8 @@ class Definition:
         tensors: dict[str, Any] = {}
         for key, value in bound.arguments.items():
             if parameters[key].kind is inspect.Parameter.VAR_POSITIONAL:
-                tensors.update({f"{key}{position}": each for position, each in enumerate(value)})
+                names = Names(tensors)
+                tensors.update({names.fresh(f"{key}{position}"): each for position, each in enumerate(value)})
             elif parameters[key].kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD:
                 tensors[key] = value
         return tensors, dict(bound.kwargs)
@@ -66,18 +68,31 @@ class Definition:
         given = {key: const(x) if isinstance(x, np.ndarray) else x for key, x in tensors.items()}
         with recording().inside(self.name):
             result = self.apply(given, attributes)
-            results = result if isinstance(result, tuple | list) else (result,)
-            for position, tensor in enumerate(results):
-                if isinstance(tensor, Tensor):
-                    _name_result(array_of(tensor), f"out{position}" if len(results) > 1 else "out", recording())
+            _name_results(result if isinstance(result, tuple | list) else (result,), recording())
         return result
 
 
-def _name_result(stage: Array, name: str, state: Recording) -> None:
-    scope = state.stage_scopes.get(stage)
-    if scope is not None and scope.startswith(state.scope) and not (scope == state.scope and stage in state.named):
-        stage.name, state.stage_scopes[stage] = name, state.scope
-        state.named.discard(stage)
+def result_tensors(result: Any) -> list[Tensor]:
+    """What an op's function returned, with each single value made a tensor without axes."""
+    listed = result if isinstance(result, tuple | list) else (result,)
+    for each in listed:
+        if not isinstance(each, Tensor | Scalar):
+            raise Error(f"an op returns a tensor or a tuple of them, not {type(each).__name__}")
+    if not listed:
+        raise Error("an op returns at least one tensor")
+    return [compute_stage((), each) if isinstance(each, Scalar) else each for each in listed]
+
+
+def _name_results(results: Sequence[Any], state: Recording) -> None:
+    """Call the stages that the current op made and returns `out`, or `out0`, `out1`..., unless it named them."""
+    for position, tensor in enumerate(results):
+        stage = array_of(tensor) if isinstance(tensor, Tensor) else None
+        if stage is None or stage not in state.stage_scopes:
+            continue
+        scope = state.stage_scopes[stage]
+        if scope.startswith(state.scope) and not (scope == state.scope and stage in state.named):
+            stage.name, state.stage_scopes[stage] = f"out{position}" if len(results) > 1 else "out", state.scope
+            state.named.discard(stage)
 
 
 def _argument(name: str, given: Any) -> Any:
@@ -88,14 +103,14 @@ def _argument(name: str, given: Any) -> Any:
         array = array_of(given)
         if not isinstance(array, Constant):
             raise Error(f"{name} is a tensor from inside another op")
-        return Tensor(Constant(name, array.shape, array.dtype, array.data), given.quantisation)
+        return Tensor(Constant(name, array.shape, array.dtype, array.data), quantisation_of(given))
     if not isinstance(given, Spec):
         if not hasattr(given, "shape") and hasattr(given, "__dlpack__"):
             given = np.from_dlpack(given)
         if not (hasattr(given, "shape") and hasattr(given, "dtype")):
             raise Error(f"{name} must be an array, a tw.spec or a tw.const, not {type(given).__name__}")
         given = spec(tuple(given.shape), given.dtype)
-    return Tensor(Input(name, extents(given), given.dtype), given.quantisation)
+    return Tensor(Input(name, extents(given), given.dtype), quantisation_of(given))
 
 
 def trace(definition: Definition, args: Sequence[Any], keywords: Mapping[str, Any]) -> Program:
@@ -117,18 +132,11 @@ def trace(definition: Definition, args: Sequence[Any], keywords: Mapping[str, An
 def _finish(name: str, given: dict[str, Any], result: Any, attributes: dict[str, Any], state: Recording) -> Program:
     returns_tuple = isinstance(result, tuple | list)
     results: list[Tensor] = []
-    for each in result if returns_tuple else (result,):
-        tensor = compute_stage((), each) if isinstance(each, Scalar) else each
-        if not isinstance(tensor, Tensor):
-            raise Error(f"an op returns a tensor or a tuple of them, not {type(each).__name__}")
-        if array_of(tensor) not in state.stage_scopes or array_of(tensor) in map(array_of, results):
-            tensor = Tensor(array_of(elementwise(lambda value: value, tensor)), tensor.quantisation)
-        results.append(tensor)
-    if not results:
-        raise Error("an op returns at least one tensor")
+    for tensor in result_tensors(result):
+        is_own_stage = array_of(tensor) in state.stage_scopes and array_of(tensor) not in map(array_of, results)
+        results.append(tensor if is_own_stage else copy_of(tensor))
+    _name_results(results, state)
     outputs = tuple(map(array_of, results))
-    for position, output in enumerate(outputs):
-        _name_result(output, f"out{position}" if len(outputs) > 1 else "out", state)
     arguments = [x for x in given.values() if isinstance(x, Tensor)]
     passed = [x for x in arguments if isinstance(array_of(x), Input)]
     arrays = topological(outputs)
@@ -146,17 +154,13 @@ def _finish(name: str, given: dict[str, Any], result: Any, attributes: dict[str,
 
 
 def _settle_names(arrays: list[Array], state: Recording) -> None:
-    taken: set[str] = set()
+    names = Names()
     unnamed: Counter[str] = Counter()
     for array in dict.fromkeys(arrays):
         scope = state.stage_scopes.get(array, "")
         if not array.name:
             unnamed[scope] += 1
-        wanted = array.name = scope + (array.name or f"stage{unnamed[scope]}")
-        while array.name in taken:
-            unnamed[wanted] += 1
-            array.name = f"{wanted}_{unnamed[wanted] + 1}"
-        taken.add(array.name)
+        array.name = names.fresh(scope + (array.name or f"stage{unnamed[scope]}"))
 
 
 def _sizes(arrays: list[Array], requirements: Sequence[Requirement]) -> tuple[Var, ...]:

@@ -228,3 +228,20 @@ def test_a_bad_index_fails_the_gradient_too(run_cpu_first):
 def test_refusals(attempt, message):
     with pytest.raises(tw.Error, match=message):
         attempt(np.ones((2, 2), np.float32))
+
+
+def test_a_tensor_without_axes_in_the_other_branch_of_a_reduction():
+    @tw.op
+    def sums_or(x, fallback):
+        return tw.compute(3, lambda i: tw.where(i < 1, tw.sum(lambda r: x[r], over=2), fallback[()]))
+
+    dx, dfallback = tw.grad(sums_or).reference(np.float32([1, 2]), np.float32(5), np.float32([1, 10, 100]))
+    assert (dx.tolist(), dfallback.tolist()) == ([1, 1], 110)
+
+
+def test_a_tensor_that_also_arrives_through_a_closure_is_held_fixed_there():
+    @tw.op
+    def outer(x, dy):
+        return tw.grad(tw.op(lambda a: a * x))(x, dy=dy)[0]
+
+    assert outer.reference(np.float32([3, 4]), np.float32([1, 10])).tolist() == [3, 40]

@@ -253,3 +253,20 @@ def test_reserved_parameter_names(name):
 def test_mistakes_around_an_op(action, message):
     with pytest.raises(tw.Error, match=message):
         action()
+
+
+@pytest.mark.parametrize("init", [lambda s: s[()], lambda s: tw.where(s[()] > 0, 1, 0)])
+def test_a_scatter_cannot_start_from_data(init):
+    @tw.op
+    def spread(x, s):
+        return tw.scatter(9, over=8, at=lambda i: i, value=lambda i: x[i], init=init(s))
+
+    assert "`init` of a scatter is a number" in tw.validate(spread, ROW, tw.spec(())).reason
+
+
+def test_a_scatter_that_adds_into_bool_does_not_wrap(run_cpu_first):
+    @tw.op
+    def any_of_each(x):
+        return tw.scatter(2, over=512, at=lambda i: i // 256, value=lambda i: x[i], dtype="bool")
+
+    assert run_cpu_first(any_of_each, np.float32([1] * 256 + [0.5] + [0] * 255)).tolist() == [True, True]

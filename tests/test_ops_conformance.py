@@ -181,7 +181,8 @@ def test_xnnpack_one_kernel_is_set_up_again_with_other_sizes(run):
 def test_acl_sweep(run, layout, dtype):
     rng, limit = np.random.default_rng(0), {"float32": 1000, "float16": 100}.get(dtype)
     described = tw.spec(tuple(layout), dtype, **({} if limit else {"scale": 1 / 255, "zero_point": 10}))
-    assert tw.infer(compat.acl_upsample, described, data_layout=layout).quantisation == described.quantisation
+    result = tw.infer(compat.acl_upsample, described, data_layout=layout)
+    assert (result.scale, result.zero_point) == (described.scale, described.zero_point)
     kernel = run.compiled(compat.acl_upsample, described, data_layout=layout)
     for shape in [(1, 1, 11, 11), (1, 7, 13, 27), (2, 17, 27, 31), (4, 2, 13, 27), (5, 3, 11, 11)]:
         x = rng.uniform(-limit, limit, shape).astype(dtype) if limit else random_values(rng, shape, dtype)

@@ -278,3 +278,22 @@ REFUSALS = [
 def test_an_impossible_configuration_is_refused_by_name(op, tensors, attributes, named):
     verdict = tw.validate(op, *tensors, **attributes)
     assert not verdict and named in verdict.reason and " raised " not in verdict.reason
+
+
+@pytest.mark.parametrize("op", [ops.conv2d, ops.deconv2d])
+def test_sums_of_quantised_int16_do_not_wrap(run_cpu_first, op):
+    x = np.full((1, 4, 1, 1), 30_000, np.int16)
+    w = tw.const(np.full((4, 4, 1, 1), 30_000, np.int16), scale=0.001)
+    kernel = run_cpu_first.compiled(op, tw.spec(x.shape, "int16", scale=0.001), w, out_scale=1.0)
+    assert kernel(x).ravel().tolist() == [3600] * 4
+
+
+def test_a_quantised_bias_is_in_the_units_of_the_sum():
+    x, w = tw.spec((1, 1, 2, 2), "int8", scale=0.5), tw.spec((2, 1, 1, 1), "int8", scale=(0.1, 0.2), axis=0)
+
+    def verdict(**marks):
+        return tw.validate(ops.conv2d, x, w, tw.spec((2,), "int32", **marks), out_scale=1.0)
+
+    assert verdict() and verdict(scale=np.float32([0.05, 0.1]), axis=0)
+    assert "scale of x times that of w" in verdict(scale=0.05).reason
+    assert "zero_point 0" in verdict(scale=(0.05, 0.1), zero_point=1, axis=0).reason

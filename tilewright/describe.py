@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.declare import Op, program_of
 from tilewright.dsl.errors import Error
-from tilewright.dsl.spec import Spec, extents, spec
+from tilewright.dsl.spec import Spec, extents, quantisation_of, spec
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def validate(op: Op, /, *tensors: Any, out: Any = None, **attributes: Any) -> Ve
                 return Verdict(f"out has dtype {described.dtype}, but the result has {result.dtype}")
             if extents(described) != extents(result):
                 return Verdict(f"out has shape {described.shape}, but the result has {result.shape}")
-            if isinstance(given, Spec) and given.quantisation != result.quantisation:
+            if isinstance(given, Spec) and quantisation_of(given) != quantisation_of(result):
                 return Verdict(f"out is {given}, but the scale and zero point of the result are those of {result}")
     except Error as error:
         return Verdict(error.message)

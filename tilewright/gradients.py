@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.declare import Op, definition_of
 from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.dsl.grad import pull_back
-from tilewright.dsl.handles import Tensor, array_of, compute_stage, elementwise, spec_of
+from tilewright.dsl.handles import Tensor, array_of, copy_of, spec_of
 from tilewright.dsl.language import require
-from tilewright.dsl.scalars import Scalar
-from tilewright.dsl.spec import as_extents
-from tilewright.dsl.tensors import Constant, Input, topological
-from tilewright.dsl.trace import Definition, trace
+from tilewright.dsl.recording import recording
+from tilewright.dsl.tensors import Constant
+from tilewright.dsl.trace import Definition, result_tensors, trace
 
 _Parameter = inspect.Parameter
 
@@ -97,16 +96,10 @@ class _Gradient(Definition):
         given = {name: x for name, x in tensors.items() if not self._is_gradient(name)}
         gradients = {name: x for name, x in tensors.items() if self._is_gradient(name)}
         sources = self._sources(given)
-        for name in dict.fromkeys(sources):
-            others = [array_of(x) for key, x in given.items() if key != name and isinstance(x, Tensor)]
-            if array_of(given[name]) in topological(others):  # a copy tells this use of the tensor from the others
-                given[name] = elementwise(lambda value: value, given[name])
-        result = self._forward.apply(given, attributes)
-        results = [
-            compute_stage((), y) if isinstance(y, Scalar) else y
-            for y in (result if isinstance(result, tuple | list) else (result,))
-        ]
-        outputs = [y for y in results if is_float(y.dtype)]
+        if recording().scope:
+            # Inside another op, a tensor may also arrive as another argument, through one, or through a closure.
+            given.update({name: copy_of(given[name]) for name in sources})
+        outputs = [y for y in result_tensors(self._forward.apply(given, attributes)) if is_float(y.dtype)]
         if len(outputs) != len(gradients):
             raise Error(self._usage(len(outputs)))
         for y, (name, dy) in zip(outputs, gradients.items(), strict=True):
@@ -120,7 +113,7 @@ class _Gradient(Definition):
         return tuple(map(Tensor, pull_back(*[list(map(array_of, group)) for group in groups])))
 
 
-def grad(op: Op, wrt: str | Sequence[str] | None = None) -> Op:
+def grad(op: Op, *, wrt: str | Sequence[str] | None = None) -> Op:
     """The op that gives the gradients of the tensors named in `wrt`, by default every float tensor given.
 
     It takes the tensors and attributes of `op` and, after those tensors, the gradient of each float result. It always
@@ -137,9 +130,3 @@ def grad(op: Op, wrt: str | Sequence[str] | None = None) -> Op:
     gradient = Op(definition)
     gradient.__doc__ = f"The gradient of {forward.name}."
     return gradient
-
-
-def adjoint(linear: Callable[[Tensor], Tensor], shape: Any, dy: Tensor) -> Tensor:
-    """Inside an op: the transpose of a linear function of a tensor of `shape`, applied to `dy`."""
-    x = Input("x", as_extents(shape), dy.dtype)
-    return Tensor(pull_back([array_of(linear(Tensor(x)))], [array_of(dy)], [x])[0])

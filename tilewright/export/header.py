@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tilewright.dsl.index import Var, substitute_index
-from tilewright.dsl.spec import extents
+from tilewright.dsl.spec import extents, quantisation_of
 from tilewright.export.interface import FIRST_OWN_STATUS, MEANINGS, Interface, Tensor, c_type, shape_parameter
 from tilewright.export.names import comment
 from tilewright.runtime.artifact import CpuCode
@@ -31,7 +31,7 @@ def _describe(interface: Interface) -> str:
     lines = []
     for tensor in interface.tensors:
         shape = ", ".join(str(substitute_index(extent, renamed)) for extent in extents(tensor.spec))
-        notes = [f"{key} {value}" for key, value in vars(tensor.spec.quantisation).items() if value is not None]
+        notes = [f"{key} {value}" for key, value in vars(quantisation_of(tensor.spec)).items() if value is not None]
         notes += [f"called {tensor.name!r} in the op"] * (tensor.name != tensor.data)
         role = "output" if tensor.written else "input "
         lines.append(", ".join([f"  {tensor.data:{width}}  {role}  {tensor.spec.dtype}[{shape}]", *notes]))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.dsl.dtypes import FLOAT32, INT32, is_float, is_integer, working_dtype
+from tilewright.dsl.dtypes import FLOAT32, INT64, is_float, is_integer, working_dtype
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
 from tilewright.ops._activations import activation_named
@@ -77,22 +77,36 @@ class _Arithmetic:
             raise Error("x and w must both be quantised, or neither: give each a scale")
         if x.scale is not None and out_scale is None:
             raise Error("x is quantised, so out_scale is needed")
+        if bias is not None and bias.scale is not None:
+            self._check_bias_scale()
+        if x.scale is not None and max(x.dtype.itemsize, weights.w.dtype.itemsize) > 1:
+            self.dtype = INT64  # a few products of 16-bit values overflow int32
         self.scale, self.zero = output_scale(x, out_scale, 0 if x.scale and out_zero_point is None else out_zero_point)
         if is_integer(self.dtype) and x.scale is None and activation not in (None, "relu"):
             raise Error(f"activation={activation!r} needs floats or quantised data, not plain {x.dtype}")
+
+    def _unit(self) -> Any:
+        """What 1 in the sum of quantised products stands for, in each output channel."""
+        return np.asarray(self.weights.for_each_output(self.weights.w.scale)) * self.x.scale
+
+    def _check_bias_scale(self) -> None:
+        """The bias is added to that sum as it is stored."""
+        bias = self.bias
+        if self.x.scale is None or np.any(bias.zero_point) or not np.allclose(bias.scale, self._unit(), 1e-4, 0):
+            raise Error("a quantised bias must have zero_point 0, and the scale of x times that of w")
 
     def product(self, pixel: Any, weight: Any, channel: Any) -> Any:
         pixel, weight = pixel.astype(self.dtype), weight.astype(self.dtype)
         zeros = self.weights.for_each_output(self.weights.w.zero_point or 0)
         pixel = pixel - self.x.zero_point if self.x.zero_point else pixel
-        return pixel * (weight - per_channel(zeros, channel, INT32) if np.any(zeros) else weight)
+        return pixel * (weight - per_channel(zeros, channel, self.dtype) if np.any(zeros) else weight)
 
     def finish(self, total: Any, channel: Any) -> Any:
         if self.bias is not None:
             total = total + self.bias[channel].astype(self.dtype)
         if self.scale is None:
             return self._activate(total).astype(self.x.dtype if is_float(self.dtype) else self.dtype)
-        unit = np.asarray(self.weights.for_each_output(self.weights.w.scale)) * self.x.scale
+        unit = self._unit()
         if self._scales_freely:
             steps = self._activate(total.astype(FLOAT32) * per_channel(unit / self.scale, channel, FLOAT32))
         else:

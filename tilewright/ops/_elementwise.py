@@ -120,7 +120,7 @@ def quantize(x: Tensor, *, scale: Any, zero_point: Any = 0, dtype: Any = "int8",
         steps = tw.rint(x[at].astype(working) / per_channel(result.scale, channel, working))
         return saturate(steps + per_channel(result.zero_point, channel, working), result.dtype)
 
-    return tw.compute(x.shape, element).quantised(result.scale, result.zero_point, result.axis)
+    return tw.compute(x.shape, element).quantised(result.scale, result.zero_point, axis=result.axis)
 
 
 @tw.op

@@ -91,7 +91,7 @@ class Layout:
         height, width = (value[self.axes.index("y")], value[self.axes.index("x")]) if whole_shape else both(name, value)
         return size(name, height), size(name, width)
 
-    def compute(self, sizes: Sequence[Size], formula: Formula, name: str | None = None) -> Tensor:
+    def compute(self, sizes: Sequence[Size], formula: Formula) -> Tensor:
         """The image of `formula(n, c, y, x)`, with 0 in any spare lanes."""
 
         def element(*stored: Any) -> Any:
@@ -100,4 +100,4 @@ class Layout:
             spare = self.blocked and not surely(sizes[1] % LANES == 0)
             return tw.where(position[1] < sizes[1], value, value.dtype.type(0)) if spare else value
 
-        return tw.compute(self.shape(*sizes), with_axes(self.axes, element), name)
+        return tw.compute(self.shape(*sizes), with_axes(self.axes, element))

@@ -6,11 +6,10 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.dsl.handles import Tensor
-from tilewright.gradients import adjoint
 from tilewright.ops._attributes import pair
+from tilewright.ops._backward import adjoint, check_gradient
 from tilewright.ops._layouts import Layout, need_tensor
-from tilewright.ops._numbers import like, unquantised, zero_of
-from tilewright.ops._pooling import check_gradient_shape
+from tilewright.ops._numbers import like, zero_of
 from tilewright.ops._windows import Window, sliding
 
 
@@ -47,12 +46,12 @@ def images2neibs_backward(
     layout: str | None = None,
 ) -> Tensor:
     """The gradient of `images2neibs`: each cell gets the sum of the elements of `dy` that were read from it."""
-    image = _layout(layout, unquantised("dy", dy).ndim - 2)
+    image = _layout(layout, need_tensor("dy", dy).ndim - 2)
     window = sliding(image.plane("input_size", input_size), pair("kernel", kernel), stride, padding, dilation)
     batch, channels, _, _, *taps = image.of_patches().sizes("dy", dy)
     tw.require(
         (taps[0] == window.rows.kernel) & (taps[1] == window.columns.kernel),
         f"dy holds windows of {tuple(taps)}, but kernel={kernel}",
     )
-    check_gradient_shape(dy, image.of_patches(), window)
+    check_gradient(dy, image.of_patches(), window)
     return adjoint(lambda x: _patches(x, image, window), image.shape(batch, channels, *window.plane), dy)

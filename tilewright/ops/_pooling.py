@@ -11,10 +11,10 @@ from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Reduce
 from tilewright.dsl.handles import Tensor, axis_values
 from tilewright.dsl.scalars import Scalar
-from tilewright.gradients import adjoint
 from tilewright.ops._attributes import Size, flag, pair, surely
+from tilewright.ops._backward import adjoint, check_gradient
 from tilewright.ops._layouts import Layout
-from tilewright.ops._numbers import Mean, like, unquantised, zero_of
+from tilewright.ops._numbers import Mean, like, zero_of
 from tilewright.ops._unpooling import route
 from tilewright.ops._windows import Slide, Window, sliding
 
@@ -74,15 +74,6 @@ def max_pool2d(
     return (values, window_argmax(x, image, window)) if flag("return_indices", return_indices) else values
 
 
-def check_gradient_shape(dy: Tensor, image: Layout, window: Window) -> None:
-    height, width = image.sizes("dy", dy)[2:4]
-    tw.require(
-        (height == window.rows.count) & (width == window.columns.count),
-        f"dy has height and width {height, width}, but input_size={window.plane} with this kernel, stride and "
-        f"padding gives {window.counts}",
-    )
-
-
 @tw.op
 def max_pool2d_backward(
     dy: Tensor,
@@ -99,7 +90,7 @@ def max_pool2d_backward(
     """The gradient of `max_pool2d`: each of `dy` is added to the cell that its index names."""
     image = Layout.named(layout)
     window = _window(image.plane("input_size", input_size), kernel, stride, padding, dilation, ceil_mode)
-    check_gradient_shape(unquantised("dy", dy), image, window)
+    check_gradient(dy, image, window)
     return route(dy, indices, image, window, "add")
 
 
@@ -130,7 +121,7 @@ def window_mean(
 
 
 def window_mean_backward(dy: Tensor, image: Layout, window: Window, count_padding: bool, overhangs: bool) -> Tensor:
-    check_gradient_shape(dy, image, window)
+    check_gradient(dy, image, window)
     if not is_float(dy.dtype):
         raise Error(f"dy must hold floats, not {dy.dtype}")
     shape = image.shape(*image.sizes("dy", dy)[:2], *window.plane)

@@ -62,10 +62,10 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
         def element(*row: Any) -> Any:
             return reduction(lambda r: source[(*row[:along], r, *row[along:])].astype(dtype), over=length)
 
-        return tw.compute(row_of(x.shape), with_axes(row_of(names), element), name)
+        return tw.compute(row_of(x.shape), with_axes(row_of(names), element), name=name)
 
     peak = per_row("max", tw.max, x)
-    powers = tw.compute(x.shape, lambda *at: tw.exp(x[at].astype(dtype) - peak[row_of(at)]), "exp")
+    powers = tw.compute(x.shape, lambda *at: tw.exp(x[at].astype(dtype) - peak[row_of(at)]), name="exp")
     share = per_row("share", lambda term, over: 1 / tw.sum(term, over), powers)
     return tw.compute(x.shape, lambda *at: (powers[at] * share[row_of(at)]).astype(_float_result(x)))
 
@@ -87,7 +87,7 @@ def layer_norm(
     if real("eps", eps) < 0:
         raise Error(f"eps must be at least 0, not {eps}")
     count = math.prod(inner)
-    mean = tw.compute(outer, lambda *row: tw.sum(lambda *r: x[row + r].astype(dtype), inner) / count, "mean")
+    mean = tw.compute(outer, lambda *row: tw.sum(lambda *r: x[row + r].astype(dtype), inner) / count, name="mean")
 
     def centred(at: tuple[Any, ...]) -> Any:
         return x[at].astype(dtype) - mean[at[:first]]
@@ -95,7 +95,7 @@ def layer_norm(
     def inverse_deviation(*row: Any) -> Any:
         return 1 / tw.sqrt(tw.sum(lambda *r: centred(row + r) ** 2, inner) / count + float(eps))
 
-    gain = tw.compute(outer, inverse_deviation, "gain")
+    gain = tw.compute(outer, inverse_deviation, name="gain")
 
     def element(*at: Any) -> Any:
         value = centred(at) * gain[at[:first]]

@@ -11,6 +11,7 @@ import tilewright as tw
 from tilewright.dsl.dtypes import is_float, promote, value_range
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor, array_of, axis_names
+from tilewright.dsl.spec import quantisation_of
 from tilewright.ops._attributes import Size, axis_number, is_sequence, one_of, size, surely, whole
 from tilewright.ops._layouts import Formula, need_tensor, with_axes
 from tilewright.ops._numbers import like, zero_of
@@ -41,7 +42,7 @@ def concat(*x: Tensor, axis: int = 0) -> Tensor:
     for part in parts[1:]:
         message = f"shapes {first.shape} and {part.shape} may differ only along axis={axis}"
         tw.require(part.ndim == first.ndim, message)
-        tw.require(part.quantisation == first.quantisation, "the tensors differ in scale or zero point")
+        tw.require(quantisation_of(part) == quantisation_of(first), "the tensors differ in scale or zero point")
         for d in set(range(first.ndim)) - {along}:
             tw.require(part.shape[d] == first.shape[d], message)
     dtype = functools.reduce(promote, [part.dtype for part in parts])
@@ -111,7 +112,7 @@ def transpose(x: Tensor, *, axes: Any = None) -> Tensor:
     if sorted(order) != list(range(rank)):
         raise Error(f"axes={axes} must name each of the {rank} axes once")
     result = tw.compute([x.shape[d] for d in order], lambda *at: x[[at[order.index(d)] for d in range(rank)]])
-    return result.quantised(x.scale, x.zero_point, None if x.axis is None else order.index(x.axis))
+    return result.quantised(x.scale, x.zero_point, axis=None if x.axis is None else order.index(x.axis))
 
 
 def _without_common(old: list[Size], new: list[Size]) -> tuple[list[Size], list[Size]]:

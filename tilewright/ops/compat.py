@@ -13,14 +13,20 @@ from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
 from tilewright.ops._attributes import Size, both, flag, is_sequence, one_of, pair, real, size, whole
+from tilewright.ops._backward import check_gradient
 from tilewright.ops._convolution import deconv2d
 from tilewright.ops._layouts import Layout
-from tilewright.ops._pooling import check_gradient_shape, window_argmax, window_max, window_mean, window_mean_backward
+from tilewright.ops._pooling import window_argmax, window_max, window_mean, window_mean_backward
 from tilewright.ops._resizing import upsample2d
 from tilewright.ops._unpooling import route
 from tilewright.ops._windows import Slide, Window
 
 __all__ = ["acl_upsample", "mace_deconv2d", "singa_pool2d", "singa_pool2d_backward"]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
 
 _MACE_ACTIVATIONS = {
     "NOOP": None, "RELU": "relu", "RELUX": "relux", "LEAKYRELU": "leaky_relu", "ELU": "elu", "TANH": "tanh",
@@ -143,7 +149,7 @@ def singa_pool2d_backward(
         return window_mean_backward(dy, _NCHW, window, count_padding=True, overhangs=ceil or not stride_h)
     if mask is None:
         raise Error("pool='MAX' needs the mask of the forward pass: get it with return_mask=True")
-    check_gradient_shape(dy, _NCHW, window)
+    check_gradient(dy, _NCHW, window)
     return route(dy, mask.astype("int32") if is_float(mask.dtype) else mask, _NCHW, window, "add", skip=-1)
 
 

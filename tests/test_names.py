@@ -1,0 +1,46 @@
+"""The names that the compiler makes up, and the names that the package shows."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.dsl.names import Names
+
+
+def test_a_repeat_gets_the_first_free_number():
+    names = Names(["x", "x_3"])
+    assert [names.fresh(wanted) for wanted in ("x", "x", "y", "x_2", "x")] == ["x_2", "x_4", "y", "x_2_2", "x_5"]
+
+
+def test_a_parameter_may_be_named_like_one_of_many():
+    @tw.op
+    def total(x0, *x):
+        return sum(x, x0)
+
+    assert total.reference(np.int32([1]), np.int32([10]), np.int32([100])).tolist() == [111]
+
+
+def shown(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_modules_show_their_public_names_alone():
+    for module in (tw, ops, ops.compat):
+        assert shown(module) == set(module.__all__)
+
+
+def test_objects_show_their_public_names_alone():
+    described = {"shape", "ndim", "dtype", "scale", "zero_point", "axis"}
+    assert shown(tw.spec((2,))) == described
+    assert shown(tw.const([1.0])) == described | {"get", "astype", "quantised"}
+    assert shown(ops.relu) == {"reference"}
+
+
+@pytest.mark.parametrize("name", [name for name in tw.__all__ if name.islower()])
+def test_options_are_keyword_only(name):
+    parameters = inspect.signature(getattr(tw, name)).parameters.values()
+    positional = {p.name for p in parameters if p.default is not p.empty and p.kind is not p.KEYWORD_ONLY}
+    assert positional <= {"spec": {"dtype"}, "require": {"message"}, "to_device": {"target"}}.get(name, set())
