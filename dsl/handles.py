@@ -26,6 +26,13 @@ def size_value(extent: Index) -> Any:
     return Scalar(extent, True) if extent.terms else extent.offset
 
 
+class _SharedConstant(Constant):
+    """What `tw.const` gives. Several ops may read it, so each names a `Constant` of its own for the same data."""
+
+    def in_this_op(self) -> Array:
+        return recording().constants.setdefault(self, Constant(self.name, self.shape, self.dtype, self.data))
+
+
 class Tensor(Operand, Quantised):
     """An input, a constant or a stage. Operators work on it whole, with NumPy's broadcasting."""
 
@@ -73,7 +80,8 @@ class Tensor(Operand, Quantised):
             raise Error(f"{self!r} is read one element at a time: write the slice as a tw.compute")
         if len(parts) != self.ndim:
             raise Error(f"{self!r} has {self.ndim} axes, but is read with {len(parts)} indices")
-        return Read(self._array, tuple(map(as_position, parts)))
+        array = self._array.in_this_op() if isinstance(self._array, _SharedConstant) else self._array
+        return Read(array, tuple(map(as_position, parts)))
 
     def astype(self, dtype: Any) -> Any:
         return self if as_dtype(dtype) == self.dtype and self.scale is None else super().astype(dtype)
@@ -133,7 +141,7 @@ def const(array: Any, *, scale: Any = None, zero_point: Any = None, axis: int | 
     data.flags.writeable = False
     shape = as_extents(data.shape)
     quantisation = as_quantisation(shape, data.dtype, scale, zero_point, axis)
-    return Tensor(Constant("const", shape, data.dtype, data), quantisation)
+    return Tensor(_SharedConstant("const", shape, data.dtype, data), quantisation)
 
 
 def add_requirement(cond: Cond, message: str) -> None:

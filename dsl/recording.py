@@ -20,6 +20,7 @@ class Recording:
     read_lines: dict[Read, str | None] = field(default_factory=dict)
     stage_scopes: dict[Array, str] = field(default_factory=dict)  # the nested ops around each, as "outer.inner."
     named: set[Array] = field(default_factory=set)
+    constants: dict[Array, Array] = field(default_factory=dict)  # this op's own copy of each `tw.const` that it reads
     scope: str = ""
     _calls: Counter[str] = field(default_factory=Counter)
 

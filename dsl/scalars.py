@@ -23,12 +23,16 @@ from tilewright.dsl.dtypes import (
     is_integer,
     promote,
     value_range,
+    working_dtype,
 )
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Bitcast, call, cast, const, constant_value, select
 from tilewright.dsl.index import Cond, Index
 from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH, MAX_INDEX_FACTOR, MAX_INDEX_WEIGHT
 from tilewright.dsl.nodes import Expr
+
+# The low bits of a sum or a product follow from those of its operands. The low bits of these do not.
+_NEED_WHOLE_OPERANDS = ("maximum", "minimum", "floordiv", "mod", "shl", "shr")
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -112,8 +116,13 @@ class Scalar(Operand):
         advice = "use tw.where, & | ~, tw.minimum and tw.maximum for values, or tw.require for sizes"
         return bool(self._known(f"Python cannot branch on it: {advice}"))
 
-    def __index__(self) -> int:
+    def __int__(self) -> int:
         return int(self._known("it cannot be a Python int: loop with tw.compute or tw.sum"))
+
+    def __index__(self) -> int:
+        if is_float(self.dtype):
+            raise TypeError(f"a {self.dtype} value cannot stand for an integer")
+        return int(self)
 
     def __float__(self) -> float:
         return float(self._known("it cannot be a Python float: use .astype and tw's own functions"))
@@ -229,6 +238,10 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
     return Scalar(call("sqrt", base.node) if known == 0.5 else call("pow", base.node, convert(exponent, dtype)))
 
 
+def _is_axis_or_size(value: Scalar) -> bool:
+    return value.weak and isinstance(value.node, Index) and bool(value.node.terms)
+
+
 def binary(op: str, first: Any, second: Any) -> Scalar:
     left, right = as_scalar(first), as_scalar(second)
     if left.weak and right.weak and isinstance(left.node, Index) and isinstance(right.node, Index):
@@ -249,7 +262,11 @@ def binary(op: str, first: Any, second: Any) -> Scalar:
             raise Error("bool values cannot be subtracted: use ^, or convert them with .astype")
         op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}.get(op, op)
         dtype = BOOL if op in ("and", "or", "xor", "eq", "ne") else INT8
-    node = call(op, convert(left, dtype), convert(right, dtype))
+    if op in _NEED_WHOLE_OPERANDS and is_integer(dtype) and any(map(_is_axis_or_size, (left, right))):
+        wide = working_dtype(dtype)  # the index may not fit 8 or 16 bits where the result does
+        node = cast(call(op, convert(left, wide), convert(right, wide)), dtype)
+    else:
+        node = call(op, convert(left, dtype), convert(right, dtype))
     return Scalar(node, left.weak and right.weak and is_integer(node.dtype))
 
 

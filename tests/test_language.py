@@ -270,3 +270,23 @@ def test_a_scatter_that_adds_into_bool_does_not_wrap(run_cpu_first):
         return tw.scatter(2, over=512, at=lambda i: i // 256, value=lambda i: x[i], dtype="bool")
 
     assert run_cpu_first(any_of_each, np.float32([1] * 256 + [0.5] + [0] * 255)).tolist() == [True, True]
+
+
+@pytest.mark.parametrize("name", ["minimum", "floordiv", "mod", "rshift"])
+def test_a_narrow_integer_meets_the_whole_of_an_axis_or_a_size(run_cpu_first, name):
+    ours, numpys = (getattr(operator, name, None) or getattr(module, name) for module in (tw, np))
+
+    @tw.op
+    def meet(x):
+        n = x.shape[0]
+        return tw.compute(n, lambda i: ours(x[i], i + 1)), tw.compute(n, lambda i: ours(x[i], n))
+
+    x = RNG.integers(0, 256, 258, np.uint8)
+    got = run_cpu_first.compiled(meet, tw.spec(("n",), "uint8"))(x)
+    for result, other in zip(got, (np.arange(1, 259), np.int64(258)), strict=True):
+        assert_same(result, numpys(x, other).astype(np.uint8))
+
+
+def test_a_float_is_no_size():
+    halves = tw.op(lambda x: tw.compute(tw.where(True, 2.5, 1.0), lambda i: x[i]))
+    assert "a size is a whole number" in tw.validate(halves, ROW).reason

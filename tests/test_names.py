@@ -7,6 +7,8 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.declare import program_of
+from tilewright.dsl.fingerprint import structure
 from tilewright.dsl.names import Names
 
 
@@ -44,3 +46,10 @@ def test_options_are_keyword_only(name):
     parameters = inspect.signature(getattr(tw, name)).parameters.values()
     positional = {p.name for p in parameters if p.default is not p.empty and p.kind is not p.KEYWORD_ONLY}
     assert positional <= {"spec": {"dtype"}, "require": {"message"}, "to_device": {"target"}}.get(name, set())
+
+
+def test_the_name_of_a_constant_does_not_depend_on_other_ops():
+    first, second = tw.const([1.0]), tw.const([2.0])
+    one, both = tw.op(lambda x: x + second), tw.op(lambda x: x * first + second)
+    before, _, after = (structure(program_of(op, tw.spec((1,)))) for op in (one, both, one))
+    assert before == after
