@@ -1,6 +1,8 @@
 """The names that the compiler makes up, and the names that the package shows."""
 
 import inspect
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,3 +55,10 @@ def test_the_name_of_a_constant_does_not_depend_on_other_ops():
     one, both = tw.op(lambda x: x + second), tw.op(lambda x: x * first + second)
     before, _, after = (structure(program_of(op, tw.spec((1,)))) for op in (one, both, one))
     assert before == after
+
+
+def test_the_manual_has_every_public_name():
+    manual = "\n".join(page.read_text("utf-8") for page in (Path(__file__).parent.parent / "docs").glob("*.md"))
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", manual))))
+    public = {*tw.__all__, *ops.__all__, *ops.compat.__all__, *shown(tw.Kernel), *shown(tw.Schedule), *shown(tw.Tensor)}
+    assert public - quoted == set()
