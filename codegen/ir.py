@@ -285,11 +285,14 @@ def scope(done: dict[Expr, _T]) -> Iterator[None]:
         done.popitem()
 
 
-def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
-    """The same statements, with `change` applied to each value that they use."""
+_Part = TypeVar("_Part", Expr, Buffer)
+
+
+def map_parts(block: Block, kind: type[_Part], change: Callable[[_Part], _Part]) -> Block:
+    """The same statements, with `change` applied to each value, or each buffer, that they use."""
 
     def changed(name: str, part: Any) -> Any:
-        if isinstance(part, Expr):
+        if isinstance(part, kind):
             return part if name in ("target", "counter") else change(part)
         if isinstance(part, tuple):
             return tuple([changed(name, item) for item in part])

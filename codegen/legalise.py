@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilewright.codegen.ir import Module, apply, choose, constant_lanes, fold, like, map_values
+from tilewright.codegen.ir import Module, apply, choose, constant_lanes, fold, like, map_parts
 from tilewright.codegen.vector_math import FUNCTIONS, at_most, with_sign_of
 from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, UINT16, UINT32, DType, is_float
 from tilewright.dsl.expr import Bitcast, Call, Cast
@@ -17,7 +17,7 @@ _ON_BOOL = {"add": "or", "maximum": "or", "max": "or", "mul": "and", "minimum": 
 
 def legalise(module: Module, target: Target) -> Module:
     legal = Legaliser(target)
-    return replace(module, steps=tuple(replace(step, body=map_values(step.body, legal)) for step in module.steps))
+    return replace(module, steps=tuple(replace(step, body=map_parts(step.body, Expr, legal)) for step in module.steps))
 
 
 class Legaliser:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, any_of, map_indices, negate
 from tilewright.dsl.dtypes import BOOL, DType, value_range
-from tilewright.dsl.index import ZERO, Cond, Index, Var, substitute_index
+from tilewright.dsl.index import ZERO, Cond, Index, Var, fresh_var, substitute_index
 from tilewright.dsl.nodes import Expr
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
@@ -22,6 +22,12 @@ class Axis(NamedTuple):
 
     var: Var
     extent: Index
+
+
+def fresh_axes(axes: Sequence[Axis]) -> tuple[tuple[Axis, ...], dict[Var, Index]]:
+    """Axes like these for another stage or reduction, and the substitution that moves an expression onto them."""
+    fresh = tuple(Axis(fresh_var(var.name), extent) for var, extent in axes)
+    return fresh, {old.var: new.var.index for old, new in zip(axes, fresh, strict=True)}
 
 
 def row_major(axes: Sequence[Axis]) -> Index:

@@ -22,6 +22,7 @@ from tilewright.dsl.expr import (
     call,
     cast,
     const,
+    fresh_axes,
     identity,
     reads,
     replace,
@@ -57,8 +58,7 @@ class _Share(NamedTuple):
 
 def _renamed(axes: Axes, *exprs: Expr) -> tuple[Axes, list[Expr]]:
     """Axes of their own for a new stage or reduction, and `exprs` in terms of them."""
-    fresh = tuple(Axis(fresh_var(axis.var.name), axis.extent) for axis in axes)
-    values = {old.var: new.var.index for old, new in zip(axes, fresh, strict=True)}
+    fresh, values = fresh_axes(axes)
     return fresh, [substitute(expr, values) for expr in exprs]
 
 

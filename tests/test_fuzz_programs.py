@@ -1,10 +1,12 @@
 """A seeded slice of the fuzzer, and the smallest programs that ever went wrong."""
 
+import re
+
 import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
-from tests.fuzz.case import Case, Invalid, check, draw_op, draw_schedule
+from tests.fuzz.case import Case, Invalid, check, compiled, draw_op, draw_schedule, traced
 from tests.fuzz.seeded import seeded
 from tests.support import need
 from tilewright.runtime.targets import resolve_target
@@ -122,6 +124,46 @@ FOUND = [
         return tw.compute((3,), lambda i: tw.prod(lambda r: term(i, r), 64))""",
         [(3, 64)],
     ),
+    found(
+        "work-items that share a tile of symbolic size",
+        "return tw.compute((x.shape[0],), lambda i: tw.sum(lambda r, s: x[i, r, s], (3, 4)))",
+        [(("n", 3, 4), "int32")],
+        'out = [{ reorder = ["r", "i", "s"] }, { reduce_across = "s" }]',
+        sizes={"n": 300_000},
+        target="opencl",
+        scheduler="directives",
+    ),
+    found(
+        "work-items that share an empty sum",
+        "return tw.compute((3,), lambda i: tw.sum(lambda r, s: x[i, r, s], (2, 0)) + 1)",
+        [(3, 2, 0)],
+        'out = [{ reduce_across = "s" }]',
+        target="opencl",
+        scheduler="directives",
+    ),
+    found(
+        "stored lanes that all lie outside",
+        """rows = tw.compute((14, 2), lambda i, j: x[j] * 2, name="rows")
+        same = tw.compute((7, 2), lambda i, j: rows[1, j], name="same")
+        return tw.compute((2,), lambda j: same[2, j] + same[3, j])""",
+        [((2,), "float32", True)],
+        """same = [{ split = "i", by = 5, tail = "peel" }, { split = "j", by = 5, tail = "shift" },
+                   { fuse = ["j_outer", "j_inner", "i_outer"], into = "f" }, { vectorize = "f" }]""",
+        target="opencl",
+    ),
+    found(
+        "a stage named like the sum that is taken out of another",
+        """twice = tw.compute((5,), lambda i: x[i] * 2, name="out_sum1")
+        return tw.compute((5,), lambda i: twice[i] + tw.sum(lambda r: x[r], 5))""",
+        [(5,)],
+        'out_sum1 = [{ unroll = "i" }]',
+    ),
+    found(
+        "the greatest of negated integers",
+        "return tw.compute((64,), lambda i: tw.max(lambda r: -x[i, r], 4))",
+        [((64, 4), "int32")],
+        target="opencl",
+    ),
 ]
 
 
@@ -129,4 +171,16 @@ FOUND = [
 def test_found(case, request):
     if case.target == "opencl":
         request.getfixturevalue("opencl")
+    check(case)
+
+
+def test_many_buffers_inside_one_loop_fit_a_small_stack():
+    source = """def fuzzed(x):
+        rows = tw.compute(x.shape, lambda i, j: x[i, j] * 2, name="rows")
+        return tw.compute((40,), lambda i: tw.max(lambda r: rows[i, r * 3 % 4000], 4000))"""
+    stages = 'stages.out = [{ unroll = "i" }]\nstages.rows = [{ compute_at = "out.i" }]'
+    case = Case(source, [((40, 4000), "float32", False)], stages=stages)
+    kernel, _ = compiled(case, traced(case)[0])
+    on_stack = [int(count) * 4 for count in re.findall(r"alloca \[(\d+) x float\]", kernel.source("llvm"))]
+    assert 16_000 <= sum(on_stack) <= 80_000  # all forty copies would take 640 KB
     check(case)

@@ -47,6 +47,11 @@ def cooperate(nest: Nest, plan: Plan, target: OpenClTarget, tf32: bool) -> Nest:
         for loop in sorted(by_loop, key=plan.loops.order.index, reverse=True):
             nest = _Sharing(plan, loop, by_loop[loop], target, tf32).apply(nest)
         arrays = {node.array for node in nodes(nest) if isinstance(node, Declare) and isinstance(node.array, Shared)}
+        if varying := next((extent for array in arrays for extent in array.shape if extent.terms), None):
+            raise ScheduleError(
+                f"local memory needs a fixed size, and a tile has the extent {varying}: "
+                "move that loop outside the reduction loops, or split it"
+            )
         needed = sum(product(array.shape).offset * array.dtype.itemsize for array in arrays)
         if needed > target.local_bytes:
             raise ScheduleError(

@@ -10,7 +10,7 @@ from tilewright.codegen.lower.loops import Loop
 from tilewright.codegen.lower.nest import Assign, Declare, Nest, Node, Repeat, Shared, Special, When, nodes
 from tilewright.dsl.conditions import TRUE, all_of, conjuncts, is_zero, less
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Read, ReduceKind, combine, identity, select
+from tilewright.dsl.expr import Read, ReduceKind, combine, identity, row_major, select
 from tilewright.dsl.index import ZERO, Cond, Index, Var, as_index, product
 from tilewright.dsl.nodes import Expr
 
@@ -20,10 +20,7 @@ _FAN_IN = 16  # partial totals that an item combines between two barriers
 
 def flat_index(loops: Sequence[Loop]) -> Index:
     """The number of an iteration of `loops`, counted in row-major order."""
-    total = ZERO
-    for loop in loops:
-        total = total * loop.extent + loop.var.index
-    return total
+    return row_major([loop.axis for loop in loops])
 
 
 def in_loops(loops: Sequence[Loop], body: Nest) -> Nest:

@@ -221,7 +221,7 @@ class Builder:
         return self.select(self.operate("ne", source, value, value), zero(kind), result) if least else result
 
     def shuffle(self, sources: Sequence[Value], picks: Sequence[int]) -> Value:
-        """Lanes of `sources` laid end to end. Those picked by -1 are poison."""
+        """Lanes of `sources` laid end to end. Those picked by -1 hold some value."""
         places = [(source, lane) for source in sources for lane in range(source.type.lanes)]
         wanted: dict[Value, dict[int, int]] = {}  # by source, the lane for each position of the result
         for position, pick in enumerate(picks):
@@ -239,7 +239,8 @@ class Builder:
         result = self._merge(parts, kind) if parts else Value(kind, "poison")
         for source, lanes in singles.items():
             result = self._insert(result, source, *lanes)
-        return result
+        # Poison would survive a false mask, and could reach a divisor, an address or the mask itself.
+        return self.make(kind, f"freeze {result}") if -1 in picks else result
 
     def _insert(self, vector: Value, scalar: Value, position: int) -> Value:
         return self.make(vector.type, f"insertelement {vector}, {scalar}, i32 {position}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tilewright.codegen import ir
 from tilewright.codegen.gpu.sharing import cooperate
@@ -62,11 +61,11 @@ def lower(
         memory.end_step({array for array in whole if last_use.get(array, 0) > position})
         is_new = plan.stage.array not in graph.outputs and not plan.stage.combine
         lines += [declaration(plan.stage.array)] * is_new + list(nest_lines(nest))
-    positions, slots = memory.finish()
+    settled, slots = memory.finish()
     shared = sum(slots, ZERO) if on_cpu else ZERO
     module = ir.Module(
         signature.name,
-        tuple(replace(step, body=_with_positions(step.body, positions, {})) if slots else step for step in steps),
+        tuple(replace(step, body=ir.map_parts(step.body, ir.Buffer, settled)) if slots else step for step in steps),
         sizes,
         strides,
         shared,
@@ -90,14 +89,3 @@ def _arrays(nest: Nest) -> set[Array]:
         elif isinstance(node, When):
             found |= {read.array for read in reads(node.cond)}
     return found
-
-
-def _with_positions(part: Any, positions: dict[Index, Index], placed: dict[ir.Buffer, ir.Buffer]) -> Any:
-    """The statements, with each scratch buffer at the position that was settled once all steps were known."""
-    if isinstance(part, ir.Buffer) and part.memory == "scratch":
-        return placed.setdefault(part, replace(part, position=positions[part.position]))
-    if isinstance(part, tuple):
-        return tuple([_with_positions(item, positions, placed) for item in part])
-    if isinstance(part, ir.Statement | ir.Address):
-        return type(part)(*[_with_positions(value, positions, placed) for value in vars(part).values()])
-    return part

@@ -186,7 +186,9 @@ class Loops:
             if part.extent.constant != 1
         ]
         if self.ordered and ranks != sorted(ranks):
-            raise ScheduleError("the result of this reduction depends on the order of its terms, so its loops must keep it")
+            raise ScheduleError(
+                "the result of this reduction depends on the order of its terms, so its loops must keep it"
+            )
 
     def mark(self, name: str, kind: LoopKind, target: Target) -> None:
         action = {"vector": "vectorize", "parallel": "run in parallel", "unroll": "unroll"}.get(kind, "bind")
@@ -221,7 +223,11 @@ class Loops:
         if isinstance(target, CpuTarget):
             raise ScheduleError("reduce_across is for OpenCL; on a CPU use vectorize or split_reduction")
         if not loop.reduces or self.stage.combine or self.ordered or self.across:
-            raise ScheduleError(f"reduce_across takes one loop of a sum, max, min or integer product, and {name!r} is not one")
+            raise ScheduleError(
+                f"reduce_across takes one loop of a sum, max, min or integer product, and {name!r} is not one"
+            )
+        if loop.extent.constant == 0:
+            raise ScheduleError(f"cannot reduce across {name!r}, which is empty: no item would store the result")
         single = replace(loop, var=fresh_var(name), extent=as_index(1))
         if around is None:
             self._update(loop, replace(single, var=fresh_var(f"{name} term")))
@@ -246,7 +252,9 @@ class Loops:
     def accumulate(self, name: str) -> None:
         loop = self.find(name)
         if not loop.reduces or self.stage.combine or self.ordered:
-            raise ScheduleError(f"accumulate takes a loop of a sum, max, min or integer product, and {name!r} is not one")
+            raise ScheduleError(
+                f"accumulate takes a loop of a sum, max, min or integer product, and {name!r} is not one"
+            )
         self._update(loop, replace(loop, accumulate=True))
 
     def finish(self) -> None:

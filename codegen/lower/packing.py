@@ -23,6 +23,7 @@ from tilewright.dsl.expr import (
     Reduce,
     call,
     const,
+    fresh_axes,
     select,
     substitute,
     transform,
@@ -30,7 +31,7 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import ZERO, Cond, Index, Var, fresh_var, maximum
+from tilewright.dsl.index import ZERO, Cond, Index, fresh_var, maximum
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
 from tilewright.dsl.stages import Stage
@@ -169,9 +170,8 @@ def pack_by_loops(
     swaps: dict[Expr, Expr] = {}
     for operand in loop_operands(stage, array):
         used = [loop for loop in moving if loop.var in operand.variables]
-        axes = tuple(Axis(fresh_var(loop.name), loop.extent) for loop in used)
+        axes, values = fresh_axes([loop.axis for loop in used])
         copy = _copy_of(array, tuple(loop.extent for loop in used), operand, name)
-        values: dict[Var, Index] = {loop.var: axis.var.index for loop, axis in zip(used, axes, strict=True)}
         copies.append(Stage(copy, axes, tuple(a.var.index for a in axes), substitute(guarded_reads(operand), values)))
         swaps[operand] = Read(copy, tuple(loop.var.index for loop in used))
     return map_expressions(stage, lambda root: swap(root, swaps)), copies

@@ -25,6 +25,12 @@ def _origin(lane: Lane | None) -> Lane | None:
     return lane
 
 
+def _origins(lanes: Picks) -> Picks:
+    """If no lane has a value that matters, they stay as they are: a shuffle needs a source."""
+    traced = [_origin(lane) for lane in lanes]
+    return traced if any(traced) else lanes
+
+
 def _shuffle(lanes: Picks) -> Expr:
     starts: dict[Expr, int] = {}
     for source, _ in filter(None, lanes):
@@ -37,12 +43,12 @@ def _shuffle(lanes: Picks) -> Expr:
 
 
 def pick(lanes: Picks) -> Expr:
-    return _shuffle([_origin(lane) for lane in lanes])
+    return _shuffle(_origins(lanes))
 
 
 def pick_together(wanted: Sequence[Picks]) -> list[Expr]:
     """Like `pick` for each. Vectors that draw on the same sources, as in a transposition, share their shuffles."""
-    traced = [[_origin(lane) for lane in lanes] for lanes in wanted]
+    traced = [_origins(lanes) for lanes in wanted]
     groups: dict[frozenset[Expr], list[int]] = {}
     for position, lanes in enumerate(traced):
         groups.setdefault(frozenset(source for source, _ in filter(None, lanes)), []).append(position)

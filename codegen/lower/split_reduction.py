@@ -9,7 +9,7 @@ from tilewright.codegen.normalise.reductions import restrict
 from tilewright.codegen.normalise.rewrite import name_axes, simplify_stage, substitute_reduction, with_reduction
 from tilewright.dsl.conditions import TRUE, all_of, less
 from tilewright.dsl.errors import ScheduleError, suggest
-from tilewright.dsl.expr import Array, Axis, Read, Reduce, identity
+from tilewright.dsl.expr import Array, Axis, Read, Reduce, fresh_axes, identity
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import ZERO, as_index, ceil_div, fresh_var
 from tilewright.dsl.stages import Graph, Stage
@@ -45,8 +45,7 @@ def split_reduction(stage: Stage, directive: SplitReduction, facts: Facts) -> tu
     whole = names[directive.axis]
     part, total = (Axis(fresh_var(f"{directive.axis}_part"), as_index(directive.parts)) for _ in range(2))
     inner = Axis(fresh_var(directive.axis), ceil_div(whole.extent, directive.parts))
-    own = [Axis(fresh_var(var.name), extent) for var, extent in stage.axes]
-    values = {old.var: new.var.index for old, new in zip(stage.axes, own, strict=True)}
+    own, values = fresh_axes(stage.axes)
     values[whole.var] = part.var.index * inner.extent + inner.var.index
     counted = restrict(reduction, all_of([less(whole.var.index, whole.extent), stage.domain]))
     counted = substitute_reduction(counted, [inner if axis is whole else axis for axis in reduction.axes], values)

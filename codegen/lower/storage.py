@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
 
 from tilewright.codegen import ir
 from tilewright.codegen.gpu.constants import as_texels
@@ -17,6 +17,8 @@ from tilewright.dsl.tensors import Constant
 from tilewright.dsl.work import estimate
 
 _CPU_STACK_BYTES = 16 * 1024  # for one array: small against the stack of any thread that may call a kernel
+_CPU_FRAME_BYTES = 64 * 1024  # for all those of a step that are too large to end up in registers
+_CPU_REGISTER_BYTES = 2048
 _GPU_PRIVATE_BYTES = 4096
 
 
@@ -56,7 +58,7 @@ class Memory:
         self._storage: dict[Array, Storage] = {}
         self._slots: list[_Slot] = []
         self._held: dict[Array, _Slot] = {}
-        self._worker_used = ZERO
+        self._worker_used, self._frame_used = ZERO, 0
         for position, array in enumerate([*graph.inputs, *graph.outputs]):
             strides = dense_strides(array.shape)
             if strided:
@@ -105,27 +107,40 @@ class Memory:
         if isinstance(array, Shared):
             return self._storage.get(array) or self._place(array, "local", ZERO)
         size = product(array.shape) * array.dtype.itemsize
-        if not size.terms and size.offset <= (_CPU_STACK_BYTES if self.on_cpu else _GPU_PRIVATE_BYTES):
+        if not size.terms and self._claim_private(size.offset):
             return self._place(array, "private", ZERO)
         if not threaded:
             return self._share(array, items, item)
-        if array not in self._storage:  # the versions of a partitioned loop share it
+        if array not in self._storage or self[array].buffer.memory != "worker":  # the versions of a loop share it
             self._place(array, "worker", self._worker_used)
             self._worker_used += self._bytes(array)
             self.worker_bytes = simplify_index(maximum(self.worker_bytes, self._worker_used), self.facts)
         return self._storage[array]
 
+    def _claim_private(self, size: int) -> bool:
+        if not self.on_cpu:
+            return size <= _GPU_PRIVATE_BYTES
+        on_stack = size if size > _CPU_REGISTER_BYTES else 0
+        fits = size <= _CPU_STACK_BYTES and self._frame_used + on_stack <= _CPU_FRAME_BYTES
+        self._frame_used += on_stack * fits
+        return fits
+
     def end_step(self, still_needed: set[Array]) -> None:
-        self._worker_used = ZERO
+        self._worker_used, self._frame_used = ZERO, 0
         for array in self._held.keys() - still_needed:
             self._held.pop(array).in_use = False
 
-    def finish(self) -> tuple[dict[Index, Index], tuple[Index, ...]]:
-        """The real position for each placeholder, and the size of each slot."""
+    def finish(self) -> tuple[Callable[[ir.Buffer], ir.Buffer], tuple[Index, ...]]:
+        """What gives each buffer its real position, and the size of each slot."""
         sizes = tuple(slot.size for slot in self._slots)
         first = self._arguments + len(self.constants)
         positions = {
             slot.position.index: reduce(Index.__add__, sizes[:n], ZERO) if self.on_cpu else as_index(first + n)
             for n, slot in enumerate(self._slots)
         }
-        return positions, sizes
+
+        @cache
+        def settled(buffer: ir.Buffer) -> ir.Buffer:
+            return replace(buffer, position=positions[buffer.position]) if buffer.memory == "scratch" else buffer
+
+        return settled, sizes

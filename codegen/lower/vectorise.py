@@ -29,13 +29,14 @@ from tilewright.dsl.expr import (
     const,
     identity,
     reached,
+    row_major,
     split_condition,
     substitute,
     substitute_cond,
 )
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.handles import in_range
-from tilewright.dsl.index import ONE, ZERO, Cond, Index, Var, as_index, fresh_var, product, substitute_index
+from tilewright.dsl.index import ONE, Cond, Index, Var, as_index, fresh_var, product, substitute_index
 from tilewright.dsl.limits import MAX_UNROLLED_STATEMENTS
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
@@ -115,9 +116,8 @@ class Vectoriser:
                     self.code.prefetch(self.memory[array], offset, context.facts, context.lanes)
 
     def _declare(self, node: Declare, context: Context) -> None:
-        items, item = ONE, ZERO
-        for var, extent in self._grid.values():
-            items, item = items * extent, item * extent + var.index
+        grid = list(self._grid.values())
+        items, item = product(axis.extent for axis in grid), row_major(grid)
         buffer = self.memory.declare(node.array, context.threaded, items, item).buffer
         if buffer.memory in ("private", "local"):
             self.code.statements.append(ir.Allocate(buffer))

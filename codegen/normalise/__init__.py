@@ -15,6 +15,7 @@ from tilewright.codegen.normalise.rewrite import name_axes
 from tilewright.codegen.normalise.scales import fold_scales
 from tilewright.dsl.conditions import all_of
 from tilewright.dsl.facts import Facts
+from tilewright.dsl.names import Names
 from tilewright.dsl.stages import Graph
 from tilewright.dsl.tensors import Compute, Program, Scatter, topological
 from tilewright.schedules.directives import Innermost
@@ -30,7 +31,8 @@ def normalise(
     kept = {*program.outputs, *[array for array in arrays if array.name in keep]}
     stages = [to_stage(array, facts) for array in arrays]
     stages = fold_constants(stages, kept)
-    stages = [each for stage in stages for each in hoist_reductions(stage)]
+    names = Names(array.name for array in topological(program.outputs))
+    stages = [each for stage in stages for each in hoist_reductions(stage, names)]
     stages = fuse_stages(stages, kept, facts)
     stages = [fold_scales(choose_reduction(stage, facts), facts) for stage in stages]
     stages = [name_axes(pad_operands(split_phases(stage, facts), facts)) for stage in stages]

@@ -149,12 +149,9 @@ def _permuted(program: Program, arrays: list[Array], moved: Mapping[Array, int])
         return items if dim is None else (*items[:dim], *items[dim + 1 :], items[dim])
 
     def redirect(node: Expr) -> Expr:
-        is_copied = isinstance(node, Read) and node.array in copies
-        return (
-            Read(copies[node.array], ordered(node.array, node.indices))
-            if isinstance(node, Read) and is_copied
-            else node
-        )
+        if isinstance(node, Read) and node.array in copies:
+            return Read(copies[node.array], ordered(node.array, node.indices))
+        return node
 
     for array in arrays:
         parts, shape = [transform(part, redirect) for part in expressions(array)], ordered(array, array.shape)

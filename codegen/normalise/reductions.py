@@ -11,7 +11,6 @@ from tilewright.dsl.conditions import TRUE, IsZero, NonNegative, all_of, conjunc
 from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.expr import (
     Array,
-    Axis,
     Call,
     Cast,
     Read,
@@ -21,6 +20,7 @@ from tilewright.dsl.expr import (
     can_fail,
     const,
     constant_value,
+    fresh_axes,
     identity,
     reached,
     reads,
@@ -31,7 +31,8 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Cond, fresh_var
+from tilewright.dsl.index import Cond
+from tilewright.dsl.names import Names
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond
 from tilewright.dsl.stages import Stage
@@ -45,7 +46,7 @@ def restrict(reduction: Reduce, cond: Expr, term: Expr | None = None) -> Reduce:
     return Reduce(reduction.kind, reduction.axes, term or reduction.term, where, reduction.init, reduction.label)
 
 
-def hoist_reductions(stage: Stage) -> list[Stage]:
+def hoist_reductions(stage: Stage, names: Names) -> list[Stage]:
     """A reduction that several points of the stage would each repeat becomes a stage of its own, before it."""
     hoisted: list[Stage] = []
     spatial = {axis.var for axis in stage.axes}
@@ -59,10 +60,10 @@ def hoist_reductions(stage: Stage) -> list[Stage]:
                 break
         else:
             break
-        own = tuple(Axis(fresh_var(var.name), extent) for var, extent in axes)
-        array = Array(f"{stage.name}_{node.kind}{len(hoisted) + 1}", tuple(axis.extent for axis in axes), node.dtype)
-        body = substitute(node, {old.var: new.var.index for old, new in zip(axes, own, strict=True)})
-        hoisted.append(Stage(array, own, tuple(axis.var.index for axis in own), body))
+        own, values = fresh_axes(axes)
+        name = names.fresh(f"{stage.name}_{node.kind}{len(hoisted) + 1}")
+        array = Array(name, tuple(axis.extent for axis in axes), node.dtype)
+        hoisted.append(Stage(array, own, tuple(axis.var.index for axis in own), substitute(node, values)))
         stage = replace(stage, body=swap(stage.body, {node: Read(array, tuple(axis.var.index for axis in axes))}))
     return [*hoisted, stage]
 

@@ -183,4 +183,8 @@ class Writer:
             return f"{args[0]} {_OPERATORS[op]} {args[1]}"
         if op == "not":
             return ("!" if dtype == BOOL else "~") + args[0]
+        if op in ("min", "max") and dtype.kind in "iu" and dtype.itemsize <= 4 and self.target.nvidia_capability >= 90:
+            # NVIDIA's assembler joins two of these into one instruction, and then drops the sign of a negated
+            # operand. A zero that it cannot see through keeps them apart.
+            return f"{op}({', '.join(args)}) ^ ({kind})get_global_offset(0)"
         return f"{'fabs' if op == 'abs' else op}({', '.join(args)})"

@@ -57,7 +57,11 @@ class Worker:
             theirs.close()
         self.pipe.send((function, arguments))
         with contextlib.suppress(EOFError, ConnectionError):
-            return self.pipe.recv()
+            outcome, result = self.pipe.recv()
+            if outcome.startswith("Error") and "OpenCL device" in result:  # a GPU's context does not recover
+                self.process.kill()
+                self.process = None
+            return outcome, result
         self.process.join()
         status, self.process = self.process.exitcode, None
         return "no answer" if status == -signal.SIGPROF else "crash", f"exit status {status}"
