@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -28,6 +29,15 @@ def is_device_array(value: Any) -> bool:
     return _is_instance(value, "pyopencl.array", "Array")
 
 
+def _from_dlpack(tensor: Any, written: bool) -> HostArray:
+    """Unless told not to, a producer may hand over a copy, and what was written to that would be lost."""
+    if written:
+        # DLPack before 1.0 has no such argument, and NumPy takes its tensors as read-only.
+        with contextlib.suppress(TypeError):
+            return np.from_dlpack(tensor, copy=False)
+    return np.from_dlpack(tensor)
+
+
 def as_host_array(value: Any, name: str, *, written: bool = False) -> HostArray:
     """A NumPy view of an array, a scalar, a DLPack tensor or a buffer. One that is `written` is never a copy."""
     if type(value) is np.ndarray:
@@ -43,7 +53,7 @@ def as_host_array(value: Any, name: str, *, written: bool = False) -> HostArray:
             # Quicker than DLPack, which moreover drops a pending negation.
             return np.asarray(value.numpy(force=not written))
         if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
+            return _from_dlpack(value, written)
         if not hasattr(value, "__array_interface__"):
             value = memoryview(value)
         return np.asarray(value)

@@ -1,6 +1,7 @@
 """The call path of both targets, on a kernel written by hand."""
 
 import copy
+import ctypes
 import dataclasses
 import gc
 import os
@@ -121,6 +122,40 @@ def test_dlpack_tensors_and_buffers(target):
     assert mirror(target)(OnlyDLPack(x), out=wrapped) is wrapped
     assert_array_equal(out, mirrored(x))
     assert_array_equal(mirror(target)(memoryview(x)), mirrored(x))
+
+
+def test_a_dlpack_producer_that_would_copy_is_no_place_to_write():
+    class Elsewhere(OnlyDLPack):
+        def __init__(self, array):
+            def export(*, copy=None, **keywords):
+                if copy is False:
+                    raise BufferError("only a copy can be had")
+                return array.copy().__dlpack__(**keywords)
+
+            self.__dlpack__, self.__dlpack_device__ = export, array.__dlpack_device__
+
+    class Unversioned(OnlyDLPack):
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = lambda stream=None: array.__dlpack__(), array.__dlpack_device__
+
+    x = data(6, 5)
+    for kind, message in (Elsewhere, "only a copy can be had"), (Unversioned, "out is read-only"):
+        assert_array_equal(mirror()(kind(x)), mirrored(x))
+        with pytest.raises(tw.Error, match=message):
+            mirror()(x, out=kind(np.zeros_like(x)))
+
+
+def test_buffers_with_strides_byte_orders_and_no_memory():
+    x, cells = data(6, 5), (ctypes.c_float * 5 * 6)()
+    for view in x[::-1, ::-1], np.asfortranarray(x), x.astype(">f4"):
+        assert mirror()(memoryview(view), out=cells) is cells
+        assert_array_equal(cells, mirrored(view))
+    with pytest.raises(tw.Error, match="out is read-only"):
+        mirror()(x, out=memoryview(cells).toreadonly())
+    with memoryview(x) as released:
+        pass
+    with pytest.raises(tw.Error, match="x must be a NumPy array"):
+        mirror()(released)
 
 
 @pytest.mark.slow
