@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilewright.dsl import fingerprint
 from tilewright.dsl.errors import Error, suggest, user_line
@@ -23,6 +23,16 @@ from tilewright.schedules.file import Entry, Match, read_schedules
 ScheduleArgument: TypeAlias = str | os.PathLike[str] | Schedule | None
 
 DEFAULT_ORIGIN = "default scheduler"
+_TUNED, _SHIPPED = "tuned result", "shipped schedule"
+
+
+class Found(NamedTuple):
+    directives: StageDirectives  # empty for the default scheduler
+    origin: str  # in words
+
+    @property
+    def was_asked_for(self) -> bool:
+        return not self.origin.startswith((_TUNED, _SHIPPED))
 
 
 class ScheduleWarning(UserWarning):
@@ -127,7 +137,7 @@ def find_entry(
         places.append(("schedule file", schedule, read_schedules(schedule)))
     elif schedule is not None:
         raise Error(f"schedule must be the path of a file or a tw.Schedule, not {type(schedule).__name__}", user_line())
-    for kind, path in ("tuned result", tuned_path(program.name, target)), ("shipped schedule", shipped_path(target)):
+    for kind, path in (_TUNED, tuned_path(program.name, target)), (_SHIPPED, shipped_path(target)):
         places.append((kind, path, stored_entries(path)))
     if schedule is None and not any(entries for _, _, entries in places):
         return None, DEFAULT_ORIGIN
@@ -136,17 +146,16 @@ def find_entry(
         best = _best(entries, program.name, wanted, target)
         # A user's op may share its name and shapes with one of the library: the shipped entry was never theirs.
         exact = best is not None and best.match.structure
-        stale = None if exact or kind == "shipped schedule" else next(_stale(entries, program.name, wanted), None)
+        stale = None if exact or kind == _SHIPPED else next(_stale(entries, program.name, wanted), None)
         if stale:
             warn(f"{stale.where}: {program.name} has changed since this entry was tuned, so it is not used: tune again")
         if best:
-            return best, f"{kind} for {target.family}" if kind == "shipped schedule" else f"{kind} {best.where}"
+            return best, f"{kind} for {target.family}" if kind == _SHIPPED else f"{kind} {best.where}"
         if source is schedule and not stale and not quiet:
             warn(_no_entry(source, entries, program.name, wanted))
     return None, DEFAULT_ORIGIN
 
 
-def find(program: Program, target: Target, precision: str, schedule: ScheduleArgument) -> tuple[StageDirectives, str]:
-    """The directives to compile with, empty for the default scheduler, and their origin in words."""
+def find(program: Program, target: Target, precision: str, schedule: ScheduleArgument) -> Found:
     entry, origin = find_entry(program, target, precision, schedule)
-    return entry.stages if entry else {}, origin
+    return Found(entry.stages if entry else {}, origin)

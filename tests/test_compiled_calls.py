@@ -92,3 +92,36 @@ def test_more_than_2_to_the_31_elements():
     x[:, -1] = range(1, 6)
     for shape in x.shape, ("H", "W"):
         assert_array_equal(tw.compile(last_column, tw.spec(shape, "uint8"))(x), range(1, 6))
+
+
+def test_integer_division_by_zero_and_of_the_least_value_traps_nowhere(target):
+    divide = tw.op(lambda a, b: (a // b, a % b))
+    for dtype in np.int32, np.int64:
+        least = np.iinfo(dtype).min
+        a, b = np.tile(np.array([[7, -7, 0, least, least], [0, 0, 0, 0, -1]], dtype), 7)
+        assert_array_equal(divide(a, b, target=target), [[0, 0, 0, 0, least] * 7, [0] * 35])
+
+
+def test_any_byte_but_zero_is_true(target):
+    """NumPy lets a view, a buffer or a file put any byte into a bool array."""
+    flags = np.tile(np.uint8([0, 1, 2, 128, 255]), 7)
+    logic = tw.op(lambda a, b: (a & b, ~a, a.astype("int32"), a == b))
+    want = flags != 0
+    assert_array_equal(logic(flags.view(bool), np.ones(35, bool), target=target), [want, ~want, want, want])
+
+
+def test_a_loaded_index_is_checked_in_its_own_width(target):
+    pick = tw.op(lambda x, at: tw.compute(at.shape, lambda i: x[at[i]]))
+    x = np.arange(5, dtype=np.float32)
+    for dtype, strays in (np.int64, [-1, 5, 2**32 + 1, -(2**63)]), (np.uint64, [2**63 + 1, 2**64 - 1]):
+        assert_array_equal(pick(x, np.array([4, 0], dtype), target=target), [4, 0])
+        for stray in strays:
+            with pytest.raises(tw.Error, match="outside|range"):
+                pick(x, np.array([4, stray], dtype), target=target)
+
+
+def test_a_first_call_looks_for_its_schedule_once(tmp_path):
+    tw.Schedule().save(tmp_path / "s.toml", "another")
+    with pytest.warns(UserWarning, match="no entry for total") as caught:
+        assert total(np.ones(11, np.int32), schedule=tmp_path / "s.toml") == 11
+    assert len(caught) == 1

@@ -220,10 +220,22 @@ def test_another_cpu_or_compiler_does_not_share_kernels(builds, monkeypatch):
     assert len(builds) == 3
 
 
-def test_the_compiler_version_covers_llvm(monkeypatch):
+@pytest.mark.parametrize("package", ["llvmlite", "tilewright"])
+def test_the_compiler_version_covers_releases(package, monkeypatch):
     before = compiler.compiler_digest.__wrapped__()
-    monkeypatch.setattr("llvmlite.__version__", "99")
+    monkeypatch.setattr(f"{package}.__version__", "99")
     assert compiler.compiler_digest.__wrapped__() != before
+
+
+@pytest.mark.parametrize("edited", ["compiler.py", "codegen/llvm/emit.py", "runtime/frame.ll"])
+def test_the_compiler_version_covers_its_source(edited, monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "__file__", str(tmp_path / "compiler.py"))
+    (tmp_path / edited).parent.mkdir(parents=True, exist_ok=True)
+    digests = set()
+    for text in "before", "after":
+        (tmp_path / edited).write_text(text)
+        digests.add(compiler.compiler_digest.__wrapped__())
+    assert len(digests) == 2
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.compiler import as_precision, check_options, compile_traced
+from tilewright.compiler import as_precision, check_options, compile_found
 from tilewright.declare import Op, definition_of
 from tilewright.dsl.errors import Error, user_line
 from tilewright.dsl.fingerprint import contents
@@ -47,11 +47,11 @@ def call(op: Op, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     check_options(attributes.pop("options", None))
     program, arrays = _traced(op, args, attributes)
     target = resolve_target(named or ("opencl" if any(map(is_device_array, arrays)) else "cpu"))
-    directives, _ = lookup.find(program, target, precision, schedule)
-    key = contents(program), target, precision, tuple(directives.items())
+    found = lookup.find(program, target, precision, schedule)
+    key = contents(program), target, precision, tuple(found.directives.items())
     with _changing:
         kernel = _kernels.get(key)
-    kernel = kernel or compile_traced(program, target, schedule, precision)
+    kernel = kernel or compile_found(program, target, found, precision)
     with _changing:
         _kernels[key] = kernel
         _kernels.move_to_end(key)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import tilewright
 from tilewright.declare import Op, program_of
 from tilewright.dsl.errors import Error, ScheduleError, suggest, user_line
 from tilewright.dsl.fingerprint import contents
@@ -56,13 +57,16 @@ def as_precision(given: str | None) -> Precision:
 
 
 def compile_traced(program: Program, target: Target, schedule: lookup.ScheduleArgument, precision: Precision) -> Kernel:
-    directives, origin = lookup.find(program, target, precision, schedule)
+    return compile_found(program, target, lookup.find(program, target, precision, schedule), precision)
+
+
+def compile_found(program: Program, target: Target, found: lookup.Found, precision: Precision) -> Kernel:
     try:
-        return compile_program(program, target, directives, origin, precision)
+        return compile_program(program, target, found.directives, found.origin, precision)
     except ScheduleError as error:
-        if not origin.startswith(("tuned result", "shipped schedule")):
+        if found.was_asked_for:
             raise
-        lookup.warn(f"the {origin} no longer fits {program.name}, so the default schedule is used: {error}")
+        lookup.warn(f"the {found.origin} no longer fits {program.name}, so the default schedule is used: {error}")
         return compile_program(program, target, {}, lookup.DEFAULT_ORIGIN, precision)
 
 
@@ -98,10 +102,14 @@ def compiler_digest() -> str:
     """Of the compiler's own source and LLVM's version, so that no change to either can meet a stale kernel."""
     import llvmlite
 
-    digest = hashlib.sha256(llvmlite.__version__.encode())
+    package = Path(__file__).parent
+    sources = [*package.glob(Path(__file__).name)]
     for layer in ("dsl", "runtime", "schedules", "codegen"):
-        for path in sorted((Path(__file__).parent / layer).rglob("*.py")):
-            digest.update(path.read_bytes())
+        sources += sorted(path for path in (package / layer).rglob("*") if path.suffix in (".py", ".ll"))
+    # The release counts too, as an application that is frozen into one file has no source.
+    digest = hashlib.sha256(f"{tilewright.__version__} {llvmlite.__version__}".encode())
+    for path in sources:
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
