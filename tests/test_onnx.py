@@ -188,6 +188,56 @@ def test_inputs_may_have_any_names():
     assert_same(op(**{"input:1": parts[1], "input.1": parts[0], "out_": parts[2], "x0": parts[3]}), parts.ravel())
 
 
+def test_a_name_never_means_two_inputs():
+    model = parsed("g (float[2] first, float[2] a_b) => (float[2] y) { y = Sub(first, a_b) }")
+    model.graph.input[0].name = model.graph.node[0].input[0] = "a.b"
+    op, arrays = tw.from_onnx(model), {"a_b_": np.float32([5, 7]), "a_b": np.float32([1, 2])}
+    for result in op(**arrays), tw.compile(op)(**arrays), op(**{"a.b": arrays["a_b_"]}, a_b=arrays["a_b"]):
+        assert_same(result, np.float32([4, 5]))
+
+
+def test_an_initialiser_that_is_listed_as_an_input_is_a_constant():
+    op = tw.from_onnx(parsed("g (float[2] w, float[2] x) => (float[2] y) { y = Sub(x, w) }", w=np.float32([1, 2])))
+    assert_same(op.reference(np.float32([5, 7])), np.float32([4, 5]))
+    with pytest.raises(tw.Error, match="no parameter 'w'"):
+        op(np.float32([5, 7]), w=np.float32([0, 0]))
+
+
+def test_an_integer_mean_does_not_overflow(run_cpu_first):
+    for x in np.int32([2**30] * 4), np.uint32([2**32 - 1] * 3), np.int32([-(2**31)] * 2):
+        assert_same(run_cpu_first(tw.from_onnx(one_node("ReduceMean", x)), x), x[:1])
+
+
+def test_padding_no_axes_changes_nothing():
+    x, empty = noise(2, 3), np.zeros(0, np.int64)
+    assert_same(tw.from_onnx(one_node("Pad", x, empty, None, empty)).reference(x), x)
+
+
+def test_slicing_an_empty_axis_backwards_gives_nothing():
+    x = noise(0, 2)
+    for start in -(2**63), -1, 2**63 - 1:
+        op = tw.from_onnx(one_node("Slice", x, ints(start), ints(-(2**63)), ints(0), ints(-1)))
+        assert tw.infer(op).shape == (0, 2)
+
+
+def test_every_attribute_of_every_opset_has_the_default_of_its_schema():
+    from tilewright.interop.onnx.reader import NEWEST_OPSET, OLDEST_OPSET
+    from tilewright.interop.onnx.table import TRANSLATIONS
+
+    different = set()
+    for operator, translation in TRANSLATIONS.items():
+        for opset in range(OLDEST_OPSET, NEWEST_OPSET + 1):
+            attributes = onnx.defs.get_schema(operator, opset).attributes if onnx.defs.has(operator, opset) else {}
+            for name, described in attributes.items():
+                ours = translation.signature.parameters.get(name)
+                value = onnx.helper.get_attribute_value(described.default_value)
+                value = value.decode() if isinstance(value, bytes) else value
+                if ours is None or ours.default != (ours.empty if described.required else pytest.approx(value)):
+                    different.add(f"{operator}.{name}")
+    refused = {"Constant.sparse_value", "Constant.value_string", "Constant.value_strings"}
+    assert different == refused | {"Dropout.ratio", "Dropout.seed"} | {"Softmax.axis", "LogSoftmax.axis"}
+
+
 def test_a_model_is_an_ordinary_op():
     w = noise(3, 2)
     layer = tw.from_onnx(parsed("g (float[N, 3] x) => (float[N, 2] y) { p = MatMul(x, w) y = Relu(p) }", w=w))
@@ -231,7 +281,7 @@ def test_one_message_lists_every_unsupported_node():
         "  NonZero 'first', 'second': an unsupported operator",
         "  Conv 'volume': 3 spatial axes (1 or 2 are supported)",
         "  Cast 'narrow': the element type bfloat16",
-        "  Relu 'odd': the attribute leak=1",
+        "  Relu 'odd': the attribute leak, which Relu-14 does not have",
         "  Pad 'border': the attribute mode='mirror'",
         "  com.example.Relu 'theirs': an unsupported operator",
     ]
@@ -243,6 +293,8 @@ def test_one_message_lists_every_unsupported_node():
         ("y = Clip<min = 0.0>(x)", 9, "opset 9"),
         ("y = Relu(x)", 99, "opset 99"),
         ("y = Add(x, z)", 18, "its input 'z'"),
+        ("y = Squeeze<axes = [0]>(x)", 13, "axes, which Squeeze-13 does not have"),
+        ('y = LeakyRelu<alpha = "0.1">(x)', 18, "alpha, which must be of type FLOAT"),
         ("y = Add(x)", 18, "wrong inputs"),
         ("z = Relu(x)", 18, "output 'y': no node computes it"),
         ("y = Transpose<perm = [1, 0]>(x)", 18, "Transpose 'Transpose_0'.*axes"),

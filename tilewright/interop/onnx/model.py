@@ -41,9 +41,10 @@ class _Definition(Definition):
     """Inputs answer to their names in the file as well as to the identifiers made of them."""
 
     def __init__(self, network: Network) -> None:
-        self.names: dict[str, str] = {}
-        for declared in network.inputs:
-            self.names[declared.name] = identifier(declared.name, self.names.values())
+        self.names = {declared.name: "" for declared in network.inputs}
+        # One that needs no change keeps its name, which would otherwise mean two inputs.
+        for name in sorted(self.names, key=lambda name: identifier(name) != name):
+            self.names[name] = identifier(name, self.names.values())
 
         def model(*tensors: Any) -> Any:
             return _run(network, tensors)

@@ -15,6 +15,7 @@ import onnx.inliner
 
 from tilewright.dsl.dtypes import DType
 from tilewright.dsl.errors import Error
+from tilewright.dsl.spec import as_extents
 from tilewright.interop.onnx import elementwise, resize, rows, shapes, windows  # noqa: F401  (they fill the table)
 from tilewright.interop.onnx.table import TRANSLATIONS, Kind, Translation, dtype_of
 from tilewright.runtime.files import as_path
@@ -55,6 +56,8 @@ def read_network(source: Any) -> Network:
     else:
         path = as_path(source)
         model, shown, name = _load(str(path)), str(path), path.stem
+    if not _is_text(model):
+        raise Error(f"{shown} is damaged: a name in it is not UTF-8 text")
     if not model.graph.output:
         raise Error(f"{shown} is not an ONNX model, or has no outputs")
     try:
@@ -82,19 +85,39 @@ def _load(path: str) -> onnx.ModelProto:
     return model
 
 
+def _is_text(message: Any) -> bool:
+    """Protobuf gives bytes for a string that it cannot decode."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            value = getattr(message, field.name)
+            is_single = isinstance(value, str | bytes) or hasattr(value, "DESCRIPTOR")
+            items = [value] * message.HasField(field.name) if is_single else value
+            if not all(isinstance(item, str) or not isinstance(item, bytes) and _is_text(item) for item in items):
+                return False
+    return True
+
+
 def _array(tensor: onnx.TensorProto) -> npt.NDArray[Any]:
     dtype = dtype_of(tensor.data_type)
     if onnx.external_data_helper.uses_external_data(tensor):
         raise Error("external data that is not loaded: pass the path of the file")
     try:
         data = np.array(onnx.numpy_helper.to_array(tensor), dtype, order="C")
-    except ValueError:
-        raise Error(f"data that does not fill the shape {tuple(tensor.dims)}") from None
+    except (TypeError, ValueError):
+        data = None
+    if data is None or data.shape != tuple(tensor.dims):
+        raise Error(f"data that does not fill the shape {tuple(tensor.dims)}")
+    as_extents(data.shape)
     data.flags.writeable = False
     return data
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
+def _attribute(attribute: onnx.AttributeProto, schema: onnx.defs.OpSchema) -> Any:
+    described: Any = schema.attributes.get(attribute.name)
+    if described is None:
+        raise Error(f"the attribute {attribute.name}, which {schema.name}-{schema.since_version} does not have")
+    if attribute.ref_attr_name or attribute.type != int(described.type):
+        raise Error(f"the attribute {attribute.name}, which must be of type {described.type.name}")
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
         return _array(value)
@@ -112,6 +135,7 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
         for dim in tensor.shape.dim
     ]
     shape = tuple(None if size in ("", "?", "-1", "None") else size for size in sizes)
+    as_extents([size or 1 for size in shape])
     return Declared(value.name, dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
 
 
@@ -176,25 +200,24 @@ class _Reader:
                     raise Error("no node computes it")
         return Network(name, tuple(inputs), tuple(value.name for value in graph.output), constants, tuple(nodes))
 
-    def _check_version(self, operator: str) -> None:
+    def _schema(self, operator: str) -> onnx.defs.OpSchema:
         """An opset outside the range is fine for an operator that it defines as some opset inside does."""
-        versions = [
-            onnx.defs.get_schema(operator, opset).since_version if onnx.defs.has(operator, opset) else None
-            for opset in (self.opset, min(max(self.opset, OLDEST_OPSET), NEWEST_OPSET))
-        ]
-        unheard_of = self.opset > max(NEWEST_OPSET, onnx.defs.onnx_opset_version())
-        if versions[0] is None or versions[0] != versions[1] or unheard_of:
-            raise Error(
-                f"opset {self.opset}; export or convert to one from {OLDEST_OPSET} to {NEWEST_OPSET} that has it"
-            )
+        nearest = min(max(self.opset, OLDEST_OPSET), NEWEST_OPSET)
+        if 0 < self.opset <= max(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
+            with contextlib.suppress(onnx.defs.SchemaError):
+                schema = onnx.defs.get_schema(operator, self.opset)
+                if schema.since_version == onnx.defs.get_schema(operator, nearest).since_version:
+                    return schema
+        raise Error(f"opset {self.opset}; export or convert to one from {OLDEST_OPSET} to {NEWEST_OPSET} that has it")
 
     def _node(self, node: onnx.NodeProto, label: str) -> Node:
         translation = TRANSLATIONS.get(node.op_type) if node.domain in _STANDARD_DOMAINS else None
         if translation is None:
             raise Error("an unsupported operator")
-        self._check_version(node.op_type)
+        schema = self._schema(node.op_type)
         inputs, outputs = _without_trailing_blanks(node.input), _without_trailing_blanks(node.output)
-        attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+        # ONNX leaves names that start with two underscores to tools, for their own notes.
+        attributes = {each.name: _attribute(each, schema) for each in node.attribute if not each.name.startswith("__")}
         parameters = translation.signature.parameters
         for key, value in attributes.items():
             if key not in parameters or key in translation.only and value not in translation.only[key]:

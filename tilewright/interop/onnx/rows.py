@@ -35,7 +35,8 @@ def _sum(x: Tensor, axes: Sequence[int]) -> Any:
 
 def _mean(x: Tensor, axes: Sequence[int]) -> Any:
     count = math.prod(x.shape[d] for d in axes)
-    return elementwise(lambda total: divide(total, count), _sum(x, axes))
+    wide = x.astype(INT64) if not is_float(x.dtype) and x.dtype.itemsize < 8 else x  # the sum need not fit
+    return elementwise(lambda total: divide(total, count), _sum(wide, axes))
 
 
 def _real(x: Tensor) -> Any:

@@ -141,7 +141,7 @@ def _strided(x: Tensor, runs: dict[int, tuple[Size, int, Size]]) -> Tensor:
 def _bound(given: Size, size: Size, low: Size, high: Size) -> Size:
     if isinstance(given, int) and abs(given) >= (MAX_EXTENT if isinstance(size, int) else 2**31 - 1):
         tw.require(size < min(abs(given), 2**62), f"a slice to {given} was meant to reach the end of {size} elements")
-        return high if given > 0 else low  # how exporters say "to the end"
+        return high if given > 0 else simplest(tw.minimum(low, high))  # how exporters say "to the end"
     return simplest(tw.clip(tw.where(given < 0, given + size, given), low, high))
 
 
@@ -171,7 +171,7 @@ def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int | No
 
 @translates("Pad", known=("pads", "axes"), only={"mode": ("constant", "edge", "reflect", "wrap")})
 def _pad(x: Tensor, pads: list[Size], value: Any = None, axes: Any = None, *, mode: str = "constant") -> Any:
-    along = axes_of(axes or range(x.ndim), x.ndim)
+    along = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     given = dict(zip(along, zip(pads[: len(along)], pads[len(along) :], strict=True), strict=True))
     widths = swapped([(0, 0)] * x.ndim, given)
     if mode != "constant":  # the border is made of what cropping leaves

@@ -77,7 +77,7 @@ def _as_2d(op: Any, x: Tensor, w: Tensor, bias: Any, slides: list[Slide], **attr
 
 @translates("Conv", only=_AUTO_PAD, refuses=_at_most_two_axes)
 def _conv(
-    x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "", dilations: Any = None, group: int = 1,
+    x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
     kernel_shape: Any = None, pads: Any = None, strides: Any = None,
 ) -> Any:  # fmt: skip
     slides = [_counted(each, auto_pad) for each in _bare(x.shape[2:], w.shape[2:], strides, dilations, pads)]
@@ -93,7 +93,7 @@ def _conv(
 
 @translates("ConvTranspose", only=_AUTO_PAD, refuses=_at_most_two_axes)
 def _conv_transpose(
-    x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "", dilations: Any = None, group: int = 1,
+    x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
     kernel_shape: Any = None, output_padding: Any = None, output_shape: Any = None, pads: Any = None,
     strides: Any = None,
 ) -> Any:  # fmt: skip
@@ -133,8 +133,8 @@ class _Pool:
 
 @translates("MaxPool", only=_AUTO_PAD, results=2)
 def _max_pool(
-    x: Tensor, *, auto_pad: str = "", ceil_mode: int = 0, dilations: Any = None, kernel_shape: Any, pads: Any = None,
-    storage_order: int = 0, strides: Any = None, outputs: int,
+    x: Tensor, *, auto_pad: str = "NOTSET", ceil_mode: int = 0, dilations: Any = None, kernel_shape: Any,
+    pads: Any = None, storage_order: int = 0, strides: Any = None, outputs: int,
 ) -> Any:  # fmt: skip
     pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     least = x.dtype.type(value_range(x.dtype)[0])
@@ -167,7 +167,7 @@ def _cells(slide: Slide, window: Any, count_padding: int) -> Any:
 
 @translates("AveragePool", only=_AUTO_PAD, widens=True)
 def _average_pool(
-    x: Tensor, *, auto_pad: str = "", ceil_mode: int = 0, count_include_pad: int = 0, dilations: Any = None,
+    x: Tensor, *, auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0, dilations: Any = None,
     kernel_shape: Any, pads: Any = None, strides: Any = None,
 ) -> Tensor:  # fmt: skip
     pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
