@@ -17,7 +17,6 @@ import hashlib
 import json
 import os
 import struct
-import zlib
 from collections.abc import Sequence
 from typing import BinaryIO
 
@@ -104,7 +103,7 @@ def unpack(file: BinaryIO, name: str) -> list[Variant]:
         raise Error(f"{name} is corrupt: its checksum does not match. {_REPLACE}")
     try:
         return _decode(content, manifest_bytes)
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError, zlib.error) as error:
+    except Exception as error:  # whatever a value of the wrong kind sets off in the code that rebuilds it
         raise Error(f"{name} is corrupt: its description cannot be read ({error!r}). {_REPLACE}") from None
 
 

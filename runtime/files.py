@@ -16,9 +16,10 @@ def as_path(path: str | os.PathLike[str]) -> Path:
         text = os.fsdecode(path)
     except TypeError:
         raise Error(f"a file is named by a string or a Path, not {type(path).__name__}") from None
-    if "\0" in text:
-        raise Error(f"{text!r} is not a file name")
-    return Path(os.path.expanduser(text))
+    with contextlib.suppress(UnicodeEncodeError):
+        if b"\0" not in os.fsencode(text):
+            return Path(os.path.expanduser(text))
+    raise Error(f"{text!r} is not a file name")
 
 
 def fill_template(path: Path, /, **values: object) -> str:
@@ -31,7 +32,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes | str, *, durable
     Text is written as UTF-8. A `durable` file has reached the disk before it replaces the old one.
     """
     given = as_path(path)
-    content = data.encode() if isinstance(data, str) else data
+    content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     destination = Path(os.path.realpath(given))  # write through a link, not over it
     temporary = destination.parent / f".tilewright-{os.urandom(8).hex()}.tmp"
     try:

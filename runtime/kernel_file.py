@@ -5,26 +5,14 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tilewright.dsl.errors import Error, user_line
-from tilewright.runtime.artifact import Artifact, CpuCode, Variant
-from tilewright.runtime.container import FORMAT_VERSION, pack, read_variants, unpack
+from tilewright.runtime.artifact import CpuCode, Variant
+from tilewright.runtime.container import pack, read_variants, unpack
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.kernel import Kernel, artifact_of, prepare, variant_of
 
 __all__ = ["load"]
-
-
-@dataclass(frozen=True)
-class Description:
-    format_version: int
-    artifacts: tuple[Artifact, ...]  # one for each target, with its signature, target and schedule
-
-
-def describe(path: str | os.PathLike[str]) -> Description:
-    """What a kernel file holds, whichever machine it is for."""
-    return Description(FORMAT_VERSION, tuple(variant.dense for variant in read_variants(path)))
 
 
 def save_variants(path: str | os.PathLike[str], kernels: Sequence[Kernel]) -> None:

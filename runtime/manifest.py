@@ -35,6 +35,7 @@ _NODES: dict[str, tuple[type, Callable[..., Any]]] = {
     "any": (conditions.AnyOf, lambda *parts: conditions.any_of(parts)),
 }
 _NODE_NAMES = {kind: name for name, (kind, _) in _NODES.items()}
+_ANY_TEXT = "surrogatepass"  # a name made from a file name that is not UTF-8 holds lone surrogates
 _CPU_KEYS = "name family triple cpu features vector_bytes vector_registers l1_bytes l2_bytes"
 _OPENCL_KEYS = (
     "name family device driver is_gpu compute_units max_group_size local_bytes max_allocation_bytes has_fp64 "
@@ -73,7 +74,7 @@ class Encoder:
         return self.blobs.setdefault(data, len(self.blobs))
 
     def _compressed(self, data: bytes | str) -> int:
-        return self._blob(zlib.compress(data.encode() if isinstance(data, str) else data, 1))
+        return self._blob(zlib.compress(data.encode(errors=_ANY_TEXT) if isinstance(data, str) else data, 1))
 
     def _node(self, node: Index | Atom | Cond) -> int:
         if node not in self._positions:
@@ -164,6 +165,9 @@ class Decoder:
     def _expanded(self, blob: int) -> bytes:
         return zlib.decompress(self._blobs[blob].data)
 
+    def _text(self, blob: int) -> str:
+        return self._expanded(blob).decode(errors=_ANY_TEXT)
+
     def _spec(self, entry: Mapping[str, Any]) -> Spec:
         shape = tuple(self._nodes[n] for n in entry["shape"])
         return Spec(shape, DTYPES[entry["dtype"]], Quantisation(*_decode_value(entry["quantisation"])))
@@ -177,13 +181,11 @@ class Decoder:
                 self._blobs[entry["object"]].tobytes(),
                 self._nodes[entry["shared_scratch"]],
                 self._nodes[entry["worker_scratch"]],
-                self._expanded(entry["llvm_text"]).decode()
-                if "llvm_text" in entry
-                else self._expanded(entry["llvm_bitcode"]),
+                self._text(entry["llvm_text"]) if "llvm_text" in entry else self._expanded(entry["llvm_bitcode"]),
             )
         return OpenClCode(
             OpenClTarget(**target | {"max_image_size": tuple(target["max_image_size"])}),
-            self._expanded(entry["source"]).decode(),
+            self._text(entry["source"]),
             tuple(
                 Launch(kernel, tuple(buffers), checks, self._nodes[groups], group_size)
                 for kernel, buffers, checks, groups, group_size in entry["launches"]
@@ -211,5 +213,5 @@ class Decoder:
             tuple(entry["failures"]),
             entry["schedule"],
             entry["schedule_origin"],
-            {kind: self._expanded(blob).decode() for kind, blob in entry["sources"].items()},
+            {kind: self._text(blob) for kind, blob in entry["sources"].items()},
         )

@@ -14,7 +14,7 @@ from tilewright.runtime.files import as_path
 
 MAX_FILE_BYTES = 16 * 2**20
 
-_LINE_KEY = "@line"
+LINE_KEY = "\ud800line"  # no file can spell a lone surrogate, so no key of the user's is taken for this one
 _STRING = r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?'{3,5}|"(?:\\.|[^"\\])*"|'[^']*\''''
 _TOKEN = re.compile(rf"{_STRING}|#[^\r\n]*|\{{\s*\}}|[\[\]{{}}=\n]", re.DOTALL)
 _KINDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false", list: "a list"}
@@ -127,12 +127,12 @@ def _with_line_keys(text: str) -> str:
     copied = depth = 0
     in_value = in_header = False
     for line, token in tokens(text):
-        extra = f'"{_LINE_KEY}"={line},' if token[0] == "{" else ""
+        extra = f'"{LINE_KEY}"={line},' if token[0] == "{" else ""
         depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
         in_value |= token[0] == "="
         in_header |= token[0] == "[" and not in_value
         if token[0] == "\n" and depth == 0:
-            extra = f'"{_LINE_KEY}"={line}\n' if in_header else ""
+            extra = f'"{LINE_KEY}"={line}\n' if in_header else ""
             in_value = in_header = False
         if extra:
             pieces += text[copied : token.end()], extra
@@ -142,8 +142,10 @@ def _with_line_keys(text: str) -> str:
 
 def as_tables(value: Any, source: str, line: int = 1) -> Any:
     if isinstance(value, dict):
-        line = value.pop(_LINE_KEY, line)
+        line = value.pop(LINE_KEY, line)
         return Table({key: as_tables(item, source, line) for key, item in value.items()}, source, line)
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise Error("a whole number here has more than 64 bits", f"{source}:{line}")
     return [as_tables(item, source, line) for item in value] if isinstance(value, list) else value
 
 

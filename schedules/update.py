@@ -56,9 +56,12 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _updated(path: Path, entry: Entry) -> bytes:
-    exists = path.exists()
+    exists = os.path.exists(path)
     text = with_entry(read_text(path, "schedule file") if exists else "", entry, str(path))
-    return text.encode("utf-8-sig" if exists and path.read_bytes().startswith(codecs.BOM_UTF8) else "utf-8")
+    try:
+        return text.encode("utf-8-sig" if exists and path.read_bytes().startswith(codecs.BOM_UTF8) else "utf-8")
+    except UnicodeEncodeError as error:
+        raise Error(f"cannot write {path}: a name holds {text[error.start]!r}, which is no character") from None
 
 
 def check_writable(path: Path) -> None:
@@ -80,7 +83,7 @@ def write_entry(path: str | os.PathLike[str], entry: Entry) -> None:
     """Atomic, and safe beside other writers."""
     given = as_path(path)
     try:
-        folder = given.resolve().parent
+        folder = Path(os.path.realpath(given)).parent
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
             write_atomically(given, _updated(given, entry))

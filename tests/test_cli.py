@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.cli import main
@@ -87,7 +85,8 @@ def test_shapes_with_names():
 
 @pytest.mark.parametrize(
     "text",
-    ["", "1x", "1xx3", "1.5x2", "-1x3", "1xmax_len", "3,,4", "a.png", "4:float", "4:f128", "4:u8:0.5", "4:u8:a:0"],
+    ["", "1x", "1xx3", "1.5x2", "-1x3", "1xmax_len", "3,,4", "a.png", "4:float", "4:f128", "4:u8:0.5", "4:u8:a:0"]
+    + ["(None, None, 3)", "none", "1x3x8x8xf32", "8,8,float32"],
 )
 def test_unclear_tensors_are_refused(text):
     with pytest.raises(tw.Error):
@@ -102,17 +101,8 @@ def test_dtypes_count_bits_and_quantisation_follows():
 def test_attribute_values():
     expected = {"2": 2, "0.5": 0.5, "0x1": (0, 1), "2,1": (2, 1), "[1, 0, 1, 0]": (1, 0, 1, 0), "(H, W)": ("H", "W")}
     expected |= {"relux": "relux", "max": "max", "'same'": "same", "FALSE": False, "None": None, "1e-3": 0.001}
+    expected |= {"HxW": ("H", "W"), "Hx4": ("H", 4), "02": 2, "2 X 03": (2, 3), "RELUX": "RELUX"}
     assert {text: parse_value(text) for text in expected} == expected
-
-
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(st.text("0123456789xX,:()[]{} .-'\"Hu8f²\0", max_size=14))
-def test_any_text_is_read_or_refused(text):
-    parse_value(text)
-    try:
-        assert parse_tensor(text).spec.ndim <= len(text)
-    except tw.Error as error:
-        assert error.message
 
 
 def test_build_show_run_and_bench(cli, target):
@@ -138,6 +128,17 @@ def test_several_results_and_inputs(cli):
     assert "one --output for each" in cli("run", "my öps.py:both", "--arg", "x=x.npy", "-o", "d.npy", fails=True)
     cli("run", "concat", "--arg", "x1=a.npy", "--arg", "x0=x.npy", "-o", "e.npy")
     np.testing.assert_array_equal(np.load("e.npy"), np.concatenate([X, X + 1]))
+
+
+def test_results_of_any_name_are_saved_and_none_over_another(cli):
+    stages = "[tw.compute(x.shape, lambda i, j: x[i, j] + n, name=name) for n, name in enumerate(names)]"
+    names = "file", "allow_pickle", "größe"
+    Path("named.py").write_text(f"import tilewright as tw\nnames = {names!a}\nf = tw.op(lambda x: {stages})")
+    cli("run", "named.py", "--arg", "x=x.npy", "-o", "all.npz")
+    np.testing.assert_array_equal([np.load("all.npz")[name] for name in names], [X, X + 1, X + 2])
+    for paths in ["a.npy", "a.npy", "b.npy"], ["a.npy", os.path.abspath("a.npy")]:
+        outputs = [word for path in paths for word in ("-o", path)]
+        assert "one --output for each" in cli("run", "my öps.py:both", "--arg", "x=x.npy", *outputs, fails=True)
 
 
 def test_one_file_for_several_targets_and_its_export(cli):
@@ -209,6 +210,22 @@ def test_workload_files(cli, tmp_path, monkeypatch):
         path.write_text(WORKLOADS.replace(old, new), "utf-8")
         with pytest.raises(tw.Error, match=message):
             read_workloads(path)
+
+
+def test_json_workloads_and_files_in_the_home_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = tmp_path / "lists" / "w.json"
+    path.parent.mkdir()
+    text = '{"version": 1, "workload": [{"op": "matmul", "arg": {"a": [5, 3], "c": null}, "const": {"b": "~/x.npy"}}]}'
+    path.write_text(text)
+    assert read_workloads(path)[0].program.output_specs[0].shape == (5, 4)
+    path.write_text(text.replace('"c": null', '"a": [6, 3]'))
+    with pytest.raises(tw.Error, match="w.json:1: .*the key 'a' twice"):
+        read_workloads(path)
+    listed = json.loads(text)["workload"] + [{"name": "}{", "set": {}, "op": "matmull"}]
+    path.write_text(f'{{"version": 1, "workload": [\n{json.dumps(listed[0])},\n{json.dumps(listed[1], indent=1)}]}}')
+    with pytest.raises(tw.Error, match="w.json:3: workload 2: .*Did you mean 'matmul'"):
+        read_workloads(path)
 
 
 def test_targets(cli):

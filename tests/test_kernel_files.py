@@ -20,7 +20,7 @@ from tilewright.dsl.tensors import Requirement
 from tilewright.runtime import cpus
 from tilewright.runtime.container import read_variants
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.kernel_file import describe, load, save_variants
+from tilewright.runtime.kernel_file import load, save_variants
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_every_kind_of_size_condition_and_attribute_survives(tmp_path):
         attributes=attributes,
     )
     Kernel(dataclasses.replace(mirror_artifact(), signature=signature)).save(tmp_path / "k.twk")
-    assert describe(tmp_path / "k.twk").artifacts[0].signature == signature
+    assert read_variants(tmp_path / "k.twk")[0].dense.signature == signature
 
 
 def test_constants_are_stored_once_and_aligned(tmp_path):
@@ -82,7 +82,7 @@ def test_loading_imports_no_compiler(saved):
 def test_the_best_variant_that_runs_is_picked(tmp_path, monkeypatch):
     path = tmp_path / "k.twk"
     save_variants(path, [mirror(name) for name in ("x86-64-v2", "x86-64-v4", "aarch64", "x86-64-v3")])
-    assert len(describe(path).artifacts) == 4
+    assert len(read_variants(path)) == 4
     assert load(path).target == cpus.host_cpu().family
     monkeypatch.setattr(cpus, "host_cpu", lambda: cpus.NAMED_CPUS[NATIVE])
     assert load(path).target == NATIVE
@@ -181,4 +181,4 @@ def test_saving_through_a_link_keeps_the_link_and_the_mode(saved):
     saved.chmod(0o640)
     mirror(FOREIGN).save(link)
     assert link.is_symlink() and saved.stat().st_mode & 0o777 == 0o640
-    assert describe(saved).artifacts[0].code.target.name == FOREIGN
+    assert read_variants(saved)[0].dense.code.target.name == FOREIGN

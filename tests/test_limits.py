@@ -172,7 +172,7 @@ def named_op(name, identifier):
 
 NAMES = ["kernel", "float", "größe", 'it\'s "x" \\ */ %d {0}\n#error ??/']
 MORE_NAMES = ["main", "exp", "memset", "get_global_id", "INFINITY", "__global", "int4", "total", "task", "名前"]
-MORE_NAMES += ["a.b", "0", " ", "llvm.trap", "x" * 3000, "nul\0"]
+MORE_NAMES += ["a.b", "0", " ", "llvm.trap", "x" * 3000, "nul\0", "not utf-8 \udce9"]
 
 
 @pytest.mark.parametrize(

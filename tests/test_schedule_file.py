@@ -3,7 +3,7 @@ import multiprocessing
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
@@ -112,6 +112,7 @@ def test_damaged_text_parses_or_is_refused(start, length, inserted):
 
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.text())
+@example("@line")
 def test_any_name_survives_writing_and_reading(name):
     stages = {name: (d.Pack(name, layout=(name, "b")), d.Inline(), d.Inline(False))}
     assert parse_schedules(format_schedule(name, stages)) == [Entry(name, stages)]
@@ -202,3 +203,10 @@ def test_order_of_lookup_and_reports(tmp_path, monkeypatch):
     lookup.tuned_path("scale", cpu).write_text("[[")
     with pytest.warns(lookup.ScheduleWarning, match="mend or delete"):
         assert lookup.find(scaled(2), cpu, "exact", None)[0] == {"shipped schedule": ()}
+
+
+def test_a_name_that_is_no_text_leaves_the_file_as_it_was(tmp_path):
+    path = write(tmp_path, BLUR)
+    with pytest.raises(tw.Error, match="which is no character"):
+        tw.Schedule().save(path, "not utf-8 \udce9")
+    assert path.read_text() == BLUR

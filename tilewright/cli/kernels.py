@@ -2,81 +2,20 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import statistics
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tilewright.cli import options as shared
+from tilewright.cli.naming import Named
 from tilewright.dsl.errors import Error, suggest
 
 if TYPE_CHECKING:
-    from tilewright.cli.parsing import Tensor
-    from tilewright.dsl.tensors import Program
     from tilewright.runtime.artifact import Artifact
-    from tilewright.runtime.kernel import Kernel
-
-Texts = list[str] | None
-
-
-def _is_kernel_file(name: str) -> bool:
-    if name.lower().endswith((".onnx", ".py")) or ".py:" in name:
-        return False
-    return name.lower().endswith(".twk") or os.sep in name or os.path.isfile(name)
-
-
-def _refuse_compiling(name: str, **given: object) -> None:
-    for option in (option for option, value in given.items() if value):
-        raise Error(f"{name} is already compiled, so --{option} does not apply: use it with `tilewright build`")
-
-
-def _compile(
-    op: str,
-    texts: tuple[Texts, Texts, Texts],
-    targets: list[str],
-    schedule: Path | None,
-    precision: str | None,
-    *,
-    made_up_constants: bool,
-) -> tuple[list[Kernel], Program]:
-    from tilewright.cli.request import Request
-    from tilewright.compiler import as_precision, compile_traced
-    from tilewright.runtime.targets import resolve_target
-
-    resolved = dict.fromkeys(map(resolve_target, targets))
-    program = Request.of(op, *texts).program(made_up_constants=made_up_constants)
-    return [compile_traced(program, target, schedule, as_precision(precision)) for target in resolved], program
-
-
-def _runnable(
-    name: str,
-    texts: tuple[Texts, Texts, Texts],
-    target: str | None,
-    schedule: Path | None,
-    precision: str | None,
-    *,
-    made_up_constants: bool,
-) -> tuple[Kernel, dict[str, Tensor | None], Program | None]:
-    """A kernel, what --arg gave for each of its inputs, and its definition unless it came from a file."""
-    from tilewright.cli.parsing import pairs, read_tensors
-    from tilewright.runtime.kernel import artifact_of
-    from tilewright.runtime.kernel_file import load
-
-    if _is_kernel_file(name):
-        _refuse_compiling(name, const=texts[1], set=texts[2], target=target, schedule=schedule, precision=precision)
-        kernel, program = load(name), None
-    else:
-        (kernel,), program = _compile(
-            name, texts, [target or "cpu"], schedule, precision, made_up_constants=made_up_constants
-        )
-    names, given = artifact_of(kernel).signature.input_names, read_tensors(pairs(texts[0], "--arg"))
-    for unknown in given.keys() - names:
-        raise Error(f"{kernel.name} has no input {unknown!r}. {suggest(unknown, names)}")
-    return kernel, {name: given.get(name) for name in names}, program
 
 
 def build(
@@ -97,28 +36,14 @@ def build(
     from tilewright.runtime.kernel import artifact_of
     from tilewright.runtime.kernel_file import save_variants
 
-    kernels, _ = _compile(op, (args, consts, sets), targets or ["cpu"], schedule, precision, made_up_constants=False)
+    named = Named(op, args, consts, sets, schedule, precision)
+    kernels = named.compiled(targets or ["cpu"], made_up_constants=False).kernels
     output = output or Path(f"{kernels[0].name.replace(os.sep, '_')}.twk")
     save_variants(output, kernels)
     print(artifact_of(kernels[0]).signature)
     for kernel in kernels:
         print(f"  {kernel.target}: {artifact_of(kernel).schedule_origin}")
     print(f"wrote {output}")
-
-
-def _save_arrays(arrays: dict[str, Any], paths: list[Path]) -> None:
-    import numpy as np
-
-    from tilewright.runtime.files import write_atomically
-
-    together = len(paths) == 1 and paths[0].suffix.lower() == ".npz"
-    if not together and len(set(paths)) != len(arrays):
-        raise Error(f"the results are {', '.join(arrays)}: give one --output for each, or a single .npz file")
-    for path, array in zip(paths, arrays.values(), strict=False):
-        content = io.BytesIO()
-        np.savez(content, **arrays) if together else np.save(content, array)
-        write_atomically(path, content.getvalue())
-        print(f"wrote {path}")
 
 
 def run(
@@ -135,10 +60,11 @@ def run(
     precision: shared.Precision = None,
 ) -> None:
     """Run a kernel on .npy files. Without --output, the results are printed."""
+    from tilewright.cli.array_files import save_arrays
     from tilewright.cli.parsing import parse_sizes
     from tilewright.runtime.kernel import artifact_of
 
-    loaded, given, _ = _runnable(kernel, (args, consts, sets), target, schedule, precision, made_up_constants=False)
+    loaded, given, _ = Named(kernel, args, consts, sets, schedule, precision).runnable(target, made_up_constants=False)
     for name, tensor in given.items():
         if tensor is None or tensor.data is None:
             raise Error(f"{loaded.name} needs the values of {name}: give --arg {name}=FILE.npy")
@@ -148,7 +74,8 @@ def run(
     for name, array in arrays.items():
         print(f"{name}: {array.dtype}{list(array.shape)}" + ("" if outputs else f"\n{array}"))
     if outputs:
-        _save_arrays(arrays, outputs)
+        save_arrays(arrays, outputs)
+        print("\n".join(f"wrote {path}" for path in outputs))
 
 
 def _print_artifact(artifact: Artifact) -> None:
@@ -172,29 +99,26 @@ def show(
     precision: shared.Precision = None,
 ) -> None:
     """Print a kernel's signature, targets and schedules, or its code."""
+    from tilewright.runtime.container import FORMAT_VERSION, read_variants
     from tilewright.runtime.kernel import Kernel, artifact_of
-    from tilewright.runtime.kernel_file import describe
 
-    version = None
-    if _is_kernel_file(kernel):
-        _refuse_compiling(kernel, arg=args, const=consts, set=sets, schedule=schedule, precision=precision)
-        description = describe(kernel)
-        version, variants = description.format_version, {each.code.target.name: each for each in description.artifacts}
+    named = Named(kernel, args, consts, sets, schedule, precision)
+    if named.is_kernel_file:
+        named.refuse_compiling(arg=args)
+        variants = {dense.code.target.name: dense for dense, _ in read_variants(kernel)}
         kernels = [Kernel(each) for name, each in variants.items() if name.lower().startswith((target or "").lower())]
         if not kernels:
             raise Error(f"{kernel} holds no code for {target}. {suggest(target, variants)}")
     else:
-        kernels, _ = _compile(
-            kernel, (args, consts, sets), [target or "cpu"], schedule, precision, made_up_constants=True
-        )
+        kernels = named.compiled([target or "cpu"], made_up_constants=True).kernels
     if source:
         print(kernels[0].source(source.lower()).rstrip())
         return
     print(artifact_of(kernels[0]).signature)
     if attributes := kernels[0].attributes:
         print("attributes:", ", ".join(f"{name}={value!r}" for name, value in attributes.items()))
-    if version:
-        print(f"format version: {version}")
+    if named.is_kernel_file:
+        print(f"format version: {FORMAT_VERSION}")
     for each in kernels:
         _print_artifact(artifact_of(each))
 
@@ -218,9 +142,8 @@ def bench(
     from tilewright.tuning.measure import format_seconds
     from tilewright.tuning.roofline import describe_hardware
 
-    loaded, given, program = _runnable(
-        kernel, (args, consts, sets), target, schedule, precision, made_up_constants=True
-    )
+    named = Named(kernel, args, consts, sets, schedule, precision)
+    loaded, given, program = named.runnable(target, made_up_constants=True)
     watch = stopwatch_for(loaded, given, parse_sizes(sizes), program)
     artifact, times = artifact_of(loaded), sorted(watch.samples(seconds))
     median, hardware = statistics.median(times), describe_hardware(artifact.code.target)

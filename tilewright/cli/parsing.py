@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.cli.array_files import load_array
 from tilewright.dsl.dtypes import as_dtype
 from tilewright.dsl.errors import Error
 from tilewright.dsl.spec import Spec, spec
-from tilewright.runtime.files import as_path
 from tilewright.runtime.memory import HostArray
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf"), "-inf": float("-inf")}
 _KINDS = {"f": "float", "fp": "float", "i": "int", "s": "int", "u": "uint"}
 _TIMES = re.compile(r"[x×*]|(?<=\d)X|X(?=\d)")
+_PRODUCT = re.compile(r"[\d.]+(\s*[xX×]\s*[\d.]+)+|(\d+|[A-WYZ])([x×](\d+|[A-WYZ]))+")
+_DEEPEST = 16
 _EXAMPLE = "Write SHAPE[:DTYPE[:SCALE:ZERO_POINT]], as in 1x3x8x8 or (batch, 3, H, W):uint8, or name a .npy file"
 
 
@@ -60,6 +63,10 @@ def parse_shape(text: str) -> tuple[int | str, ...]:
         if re.search(r"x_|x$|^x|xx", inner):
             raise Error(f"cannot read the shape {text!r}. If a name holds an x, separate the sizes with commas")
     for item in items:
+        if item.lower() in _WORDS:  # as a name, the Nones of (None, None, 3) would have to be equal
+            raise Error(f"{item} is not a size: name one that varies, as in Nx3, and leave out a tensor that is absent")
+        if re.fullmatch(r"(float|u?int|fp?)(8|16|32|64)", item):
+            raise Error(f"cannot read the shape {text!r}: a dtype follows it after a colon. {_EXAMPLE}")
         if not (item.isidentifier() or re.fullmatch("[0-9]{1,18}", item)):
             raise Error(f"cannot read the shape {text!r}: {item!r} is neither a size nor a name. {_EXAMPLE}")
     return tuple(item if item.isidentifier() else int(item) for item in items)
@@ -73,17 +80,6 @@ def _dtype(text: str) -> np.dtype[Any]:
     if name in ("float", "int", "uint") or len(name) < 3:
         raise Error(f"the dtype {text!r} is ambiguous: give its kind and width, as in float32 or int8")
     return as_dtype(name)
-
-
-def load_array(path: str) -> HostArray:
-    try:
-        with as_path(path).open("rb") as file:
-            array: HostArray = np.lib.format.read_array(file, allow_pickle=False)  # type: ignore[no-untyped-call, unused-ignore]
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    except Exception as error:  # NumPy lets the errors of Python's own parser through
-        raise Error(f"{path} is not an array that numpy.save wrote: {error}") from None
-    return array
 
 
 def parse_tensor(text: str) -> Tensor:
@@ -122,9 +118,13 @@ def parse_value(text: str) -> Any:
     text = text.strip()
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    if re.fullmatch(r"[\d.]+(\s*[xX×]\s*[\d.]+)+", text):  # before literals, to which 0x1 is a number
+    if max(itertools.accumulate((char in "([") - (char in ")]") for char in text), default=0) > _DEEPEST:
+        raise Error(f"the value {text[:40]}... has lists nested over {_DEEPEST} deep")
+    if _PRODUCT.fullmatch(text):  # before literals, to which 0x1 is a number
         return tuple(map(parse_value, re.split("[xX×]", text)))
-    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    if re.fullmatch("0[0-9]{1,18}", text):  # which Python refuses, lest it be taken for octal
+        return int(text)
+    with contextlib.suppress(ArithmeticError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         return as_tuples(ast.literal_eval(text))
     items = _items(text)
     return text if items is None or items == [text] else tuple(map(parse_value, items))
