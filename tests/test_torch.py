@@ -152,3 +152,7 @@ def test_refusals(torch):
         tw.to_torch(ops.deconv2d, strides=2)
     with pytest.raises(tw.Error, match="cannot pass the size H"):
         tw.to_torch(ops.upsample2d, size="H")(torch.ones(1, 1, 2, 2))
+    with pytest.raises(tw.Error, match="takes dense tensors"):
+        softmax(torch.eye(3).to_sparse())
+    with pytest.raises(tw.Error, match="can default only to None, which gain does not"):
+        tw.to_torch(tw.op(lambda x, gain=2: x if gain is None else x * gain))

@@ -28,6 +28,7 @@ from tilewright.schedules.lookup import ScheduleArgument
 Order = tuple[int, ...] | None  # axes as they lie in memory, slowest first; None for row-major
 Tensors = Sequence[torch.Tensor | None]
 _CHANNELS_LAST = (0, 2, 3, 1)
+_KEPT_KERNELS = 256
 
 
 def _memory_order(tensor: torch.Tensor | None) -> Order:
@@ -127,8 +128,10 @@ class _Bridge:
         self._kernels: dict[Any, tuple[Kernel, list[_Result]]] = {}
         self._gradients: dict[Any, Any] = {}
 
-    def _check_devices(self, tensors: Tensors) -> None:
+    def _check_storage(self, tensors: Tensors) -> None:
         for tensor in tensors:
+            if tensor is not None and (tensor.layout != torch.strided or tensor.is_nested):
+                raise Error(f"{self.definition.name} takes dense tensors, not sparse or nested ones: use .to_dense()")
             if tensor is not None and tensor.device.type not in ("cpu", "meta"):
                 raise Error(
                     f"{self.definition.name} takes CPU tensors, but got one on {tensor.device}: move it with .cpu(). "
@@ -155,11 +158,11 @@ class _Bridge:
         ]
 
     def describe(self, tensors: Tensors) -> list[torch.Tensor]:
-        self._check_devices(tensors)
+        self._check_storage(tensors)
         return self._allocate(tensors, self._results(tensors))
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
-        self._check_devices(tensors)
+        self._check_storage(tensors)
         orders = [_memory_order(x) for x in tensors]
         key = tuple(None if x is None else (x.shape, x.dtype, order) for x, order in zip(tensors, orders, strict=True))
         known = self._kernels.get(key)
@@ -169,7 +172,9 @@ class _Bridge:
             given = [order for x, order in zip(tensors, orders, strict=True) if x is not None]
             op = Op(_InMemoryOrder(self.definition, given, _result_order(tensors, 4)))
             kernel = tw.compile(op, *arrays, schedule=self._schedule, **self._settings, **self._attributes)
-            known = self._kernels[key] = kernel, results
+            known = kernel, results
+            # Replaced, not changed, as other threads may be reading it.
+            self._kernels = dict([(key, known), *self._kernels.items()][:_KEPT_KERNELS])
         outputs = self._allocate(tensors, results)
         out = tuple(_as_stored(y, _result_order(tensors, y.ndim)) for y in outputs)
         known[0](*[array for array in arrays if array is not None], out=out)
@@ -182,7 +187,7 @@ class _Bridge:
         wrt = tuple(name for name, wanted in zip(named, needed, strict=False) if name and wanted)
         key = wrt, len(tensors) + len(gradients)
         if key not in self._gradients:
-            bridge = _Bridge(tw.grad(self._op, wrt), self._attributes, self._settings)
+            bridge = _Bridge(tw.grad(self._op, wrt=wrt), self._attributes, self._settings)
             self._gradients[key] = _define(bridge, ", ".join(f"Tensor? t{d}" for d in range(key[1])))
         found = self._gradients[key](*tensors, *gradients)
         by_name = dict(zip(wrt, found if isinstance(found, tuple) else (found,), strict=True))
@@ -236,6 +241,12 @@ def register(op: Op, attributes: Mapping[str, Any], settings: Mapping[str, Any],
     definition = bridge.definition
     tensors = [p for p in definition.signature.parameters.values() if p.kind < inspect.Parameter.KEYWORD_ONLY]
     Definition.bind(definition, [None] * len(tensors), attributes)  # a mistyped attribute is refused now
+    for p in tensors:
+        if not (p.default is p.empty or p.default is None or isinstance(p.default, tw.Spec)):
+            raise Error(
+                f"{definition.name}: in PyTorch a tensor can default only to None, which {p.name} does not: "
+                "remove its default or, for a number, make it keyword-only"
+            )
     variadic = [p.kind is inspect.Parameter.VAR_POSITIONAL for p in tensors]
     parameters = [
         f"Tensor[] {name}" if listed else f"Tensor {name}" if p.default is p.empty else f"Tensor? {name}=None"
