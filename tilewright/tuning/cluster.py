@@ -139,12 +139,15 @@ def cluster_site(target: Target, address: str, note: Callable[[str], None]) -> I
     connect: Any = Client
     try:
         client = connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
+    except (OSError, TypeError, ValueError) as error:
         raise Error(f"cannot reach a Dask scheduler at {address}: {error}") from None
     with client:
-        with contextlib.suppress(TimeoutError):
-            client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
-        found = client.run(_hardware, target, compiler_digest(), on_error="return")
+        try:
+            with contextlib.suppress(TimeoutError):
+                client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+            found = client.run(_hardware, target, compiler_digest(), on_error="return")
+        except OSError as error:
+            raise Error(f"lost the Dask scheduler at {address}: {error}") from None
         usable = Counter(hardware for hardware in found.values() if isinstance(hardware, str))
         chosen = max(usable, key=usable.__getitem__, default=None)
         unfit = [f"{worker} is not used: {reason}" for worker, reason in found.items() if reason != chosen]
