@@ -130,6 +130,8 @@ def const(array: Any, *, scale: Any = None, zero_point: Any = None, axis: int | 
     """A tensor whose values are known when compiling, such as weights. The data is copied now."""
     if isinstance(array, Operand | Spec):
         raise Error(f"tw.const needs an array of values, not {array!r}")
+    if isinstance(array, np.ma.MaskedArray):
+        raise Error("tw.const would lose the mask of a masked array: pass array.filled(value)", user_line())
     try:
         source = array.detach() if hasattr(array, "detach") else array
         data = np.asarray(source if hasattr(source, "__array__") or not hasattr(source, "__dlpack__")

@@ -160,9 +160,27 @@ FOUND = [
     ),
     found(
         "the greatest of negated integers",
-        "return tw.compute((64,), lambda i: tw.max(lambda r: -x[i, r], 4))",
+        "return tw.compute((64,), lambda i: tw.max(lambda r: -x[i, r], 4) * tw.max(lambda r: abs(x[i, r]), 4))",
         [((64, 4), "int32")],
         target="opencl",
+        seed=3,
+    ),
+    found(
+        "a loop that ends at half of a negated index",
+        "return tw.compute((8, 3, 17), lambda a, b, c: x[c // 4, b * 4 % 8])",
+        [(5, 8)],
+        """out = [{ fuse = ["b_phase", "c", "a"], into = "f" }, { split = "c_phase", by = 8, tail = "pad" },
+                  { reorder = ["c_phase_outer", "c_phase_inner", "f", "b"] }, { split = "f", by = 3 }]""",
+        target="opencl",
+        seed=3,
+    ),
+    found(
+        "an empty tile in local memory",
+        "return tw.compute((1,), lambda i: tw.sum(lambda r: x[i, r], 0))",
+        [(1, 2)],
+        'out = [{ split = "r", by = 3 }, { fuse = ["r_inner", "r_outer"], into = "f" }, { share = "x", at = "f" }]',
+        target="opencl",
+        scheduler="directives",
     ),
 ]
 

@@ -290,3 +290,8 @@ def test_a_narrow_integer_meets_the_whole_of_an_axis_or_a_size(run_cpu_first, na
 def test_a_float_is_no_size():
     halves = tw.op(lambda x: tw.compute(tw.where(True, 2.5, 1.0), lambda i: x[i]))
     assert "a size is a whole number" in tw.validate(halves, ROW).reason
+
+
+def test_a_constant_does_not_lose_its_mask():
+    with pytest.raises(tw.Error, match="masked array"):
+        tw.const(np.ma.array([1.0, 2.0], mask=[1, 0]))

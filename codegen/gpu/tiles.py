@@ -69,11 +69,13 @@ def copy_steps(
     Consecutive items take consecutive runs of the source, so that their loads coalesce. `finish` is applied on
     storing, since any use of a loaded value makes the item wait for it.
     """
+    size, group_size = (math.prod(loop.extent.offset for loop in each) for each in (tile.loops, items))
+    if not size or not group_size or not reads(tile.value):
+        raise ScheduleError("there is nothing to share: the loops are empty, or never reach the tensor")
     source = main_read(tile.value) or reads(tile.value)[0]
     strides = zip(source.static or (), dense_strides(source.array.shape), strict=True)
     address = simplify_index(sum((index * stride for index, stride in strides), ZERO), loops.inside)
     order = sorted(tile.loops, key=lambda loop: -_step(address, loop.var))
-    size, group_size = (math.prod(loop.extent.offset for loop in each) for each in (order, items))
     width = 1
     if order and address.stride(order[-1].var) == 1:
         others = [k for atom, k in address.terms if atom is not order[-1].var]

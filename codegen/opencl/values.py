@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.codegen.ir import Shuffle, constant_lanes, fold, scope
+from tilewright.codegen.opencl import nvidia
 from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType, is_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Bitcast, Call, Cast, Select
@@ -123,8 +124,15 @@ class Writer:
             return self._mma(node.args[1].dtype, *operands)
         kind = self.type_of(node.dtype)
         lanes = list(zip(*[operand * (node.lanes // len(operand)) for operand in operands], strict=True))
-        names = {args: self.declare(kind, self._operation(node, *args)) for args in dict.fromkeys(lanes)}
+        names = {args: self.declare(kind, self._shielded(node, kind, *args)) for args in dict.fromkeys(lanes)}
         return [names[args] for args in lanes]
+
+    def _shielded(self, node: Expr, kind: str, first: str, *others: str) -> str:
+        """The operation, in a form that the device's compiler gets right."""
+        if self.target.nvidia_capability and nvidia.hides_operand(node):
+            first = self.declare(kind, nvidia.hidden(first, kind))
+        text = self._operation(node, first, *others)
+        return nvidia.hidden(text, kind) if self.target.nvidia_capability and nvidia.hides_result(node) else text
 
     def _mma(self, dtype: DType, totals: Lanes, *fragments: Lanes) -> Lanes:
         lanes = list(itertools.chain(*fragments))
@@ -183,8 +191,4 @@ class Writer:
             return f"{args[0]} {_OPERATORS[op]} {args[1]}"
         if op == "not":
             return ("!" if dtype == BOOL else "~") + args[0]
-        if op in ("min", "max") and dtype.kind in "iu" and dtype.itemsize <= 4 and self.target.nvidia_capability >= 90:
-            # NVIDIA's assembler joins two of these into one instruction, and then drops the sign of a negated
-            # operand. A zero that it cannot see through keeps them apart.
-            return f"{op}({', '.join(args)}) ^ ({kind})get_global_offset(0)"
         return f"{'fabs' if op == 'abs' else op}({', '.join(args)})"

@@ -20,6 +20,7 @@ from tilewright.dsl.expr import Call, can_fail, walk
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
 from tilewright.dsl.tensors import expressions, topological
+from tilewright.runtime.kernel import prepare
 from tilewright.runtime.targets import CpuTarget, resolve_target
 from tilewright.schedules.cpu import common
 from tilewright.schedules.file import format_schedule, parse_schedules
@@ -130,7 +131,7 @@ def compiled(case, program):
             directives = fewer
 
 
-def check(case):
+def check(case, on_compiled=lambda: None):
     """Raises unless the kernel agrees with the evaluator. Returns the directives used, and whether both failed."""
     program, inputs = traced(case)
     sizes = {var.name: case.sizes[var.name] for var in program.sizes}
@@ -148,6 +149,8 @@ def check(case):
         if expected is None and not isinstance(error, ScheduleError):  # constants are checked when compiling
             raise Invalid(str(error)) from None
         raise
+    prepare(kernel)
+    on_compiled()
     rng = np.random.default_rng(case.seed)
     for at_end in (True, False):
         given = [Guarded.holding(x, at_end, case.views, rng.integers(2)) for x in inputs]

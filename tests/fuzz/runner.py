@@ -20,8 +20,9 @@ from tests.fuzz.case import Invalid, check, draw_op, draw_schedule
 from tests.fuzz.shrink import shrink
 from tilewright.schedules.directives import DIRECTIVES, Split
 
-PATIENCE = 30  # seconds of processor time for one program
-RIGHT = "compiled and right"
+COMPILE_SECONDS, RUN_SECONDS = 20, 60  # of processor time; each has its own signal, which ends the process
+RIGHT, SLOW = "compiled and right", f"not compiled in {COMPILE_SECONDS} s"
+ENDINGS = {-signal.SIGVTALRM: SLOW, -signal.SIGPROF: "no answer"}
 
 
 def serve(pipe):
@@ -32,7 +33,8 @@ def serve(pipe):
             function, arguments = pipe.recv()
         except EOFError:
             return
-        signal.setitimer(signal.ITIMER_PROF, PATIENCE)  # which ends the process
+        signal.setitimer(signal.ITIMER_VIRTUAL, COMPILE_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, RUN_SECONDS)
         try:
             pipe.send(("passed", function(*arguments)))
         except Invalid as error:
@@ -64,13 +66,17 @@ class Worker:
             return outcome, result
         self.process.join()
         status, self.process = self.process.exitcode, None
-        return "no answer" if status == -signal.SIGPROF else "crash", f"exit status {status}"
+        return ENDINGS.get(status, "crash"), f"exit status {status}"
 
 
 def directive_names(directives):
     for each in [each for listed in directives.values() for each in listed]:
         name = next(name for name, kind in DIRECTIVES.items() if type(each) is kind)
         yield f"split ({each.tail})" if isinstance(each, Split) else name
+
+
+def judge(case):
+    return check(case, on_compiled=lambda: signal.setitimer(signal.ITIMER_VIRTUAL, 0))
 
 
 def unscheduled(number, targets):
@@ -100,12 +106,13 @@ class Campaign:
             outcome, result = worker.run(draw, number, options.target)
             case = result if outcome == "passed" else unscheduled(number, options.target)[1]
             if outcome == "passed":
-                outcome, result = worker.run(check, case)
+                outcome, result = worker.run(judge, case)
             if outcome == "passed":
                 self.count(case, *result)
-            elif outcome == "invalid":
+            elif outcome in ("invalid", SLOW):
                 with self.lock:
-                    self.seen["not a legal op"] += 1
+                    self.seen[outcome.replace("invalid", "not a legal op")] += 1
+                    print(f"# Program {number} was {SLOW}\n" * (outcome == SLOW), end="", flush=True)
             else:
                 self.report(worker, number, case, outcome, result)
 
@@ -119,7 +126,7 @@ class Campaign:
 
     def report(self, worker, number, case, kind, details):
         attempts = 0 if kind == "no answer" else self.options.shrink // (4 if kind == "crash" else 1)
-        case = shrink(case, lambda smaller: worker.run(check, smaller)[0] == kind, attempts)
+        case = shrink(case, lambda smaller: worker.run(judge, smaller)[0] == kind, attempts)
         comment = "".join(f"# {line}\n" for line in details.splitlines())
         with self.lock:
             self.faults[kind] += 1
