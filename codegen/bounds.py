@@ -30,6 +30,8 @@ from tilewright.dsl.index import (
 )
 from tilewright.dsl.simplify import simplify_index
 
+_LARGEST_TILE = 2**16
+
 
 class Span(NamedTuple):
     """Inclusive: may be loose, never too small."""
@@ -94,7 +96,9 @@ def largest_extent(region: Span, facts: Facts) -> Index | None:
     if proposed is not None and facts.non_negative(proposed - exact):
         return maximum(proposed, 0) if not facts.non_negative(proposed) else proposed
     most = facts.interval(exact)[1]
-    return as_index(max(most, 0)) if most < INF else None
+    # A huge bound on what depends on sizes only reflects the limit on sizes.
+    limit = _LARGEST_TILE if any(var.is_size for var in exact.variables) else INF
+    return as_index(max(most, 0)) if most < limit else None
 
 
 @lru_cache(maxsize=1024)

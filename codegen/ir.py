@@ -5,14 +5,14 @@ and `FALSE`, and the nodes below. Operands have equal lanes, except that a `Sele
 its branches may be evaluated. Lanes are any positive number. Memory is touched only by statements, and bool is stored
 as uint8. After `legalise`, a `Call` is one of:
 
-    add sub mul neg        integers wrap; floats are IEEE, never contracted by the emitter
+    add sub mul            integers wrap; floats are IEEE, never contracted by the emitter
     offset_add offset_mul  signed integers that do not overflow, such as addresses
     quot rem               integers, rounding toward zero; the division never traps
     shl shr                the count is below the width; shr follows the sign
     min max                integers
     and or xor not         integers and bool
     lt le eq ne            only ne holds for NaN
-    div abs sqrt floor ceil rint, and fma (a * b + c, fused where that is fast)
+    neg div abs sqrt floor ceil rint, and fma (a * b + c, fused where that is fast)
     exp log tanh erf sin cos pow fmod    only those that the target's own library serves
     mma                    NVIDIA's mma.sync on a warp's fragments: 4 lanes of totals, then those of both operands
     scale                  a * 2**b, for 16 lanes of float32 on AVX-512

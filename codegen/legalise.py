@@ -86,11 +86,17 @@ def _integer_call(op: str, *args: Expr) -> Expr:
             return _shift(op, *args)
         case "maximum" | "minimum":
             return Call(op[:3], args)
+        case "neg":
+            return _negated(args[0])
         case "abs":
-            return args[0] if args[0].dtype.kind == "u" else apply("max", args[0], apply("neg", args[0]))
+            return args[0] if args[0].dtype.kind == "u" else apply("max", args[0], _negated(args[0]))
         case "fma":
             return apply("add", apply("mul", *args[:2]), args[2])
     return Call(op, args)
+
+
+def _negated(integer: Expr) -> Expr:
+    return apply("sub", like(integer, 0), integer)
 
 
 def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -108,7 +114,7 @@ def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     rest = apply("sub", a, apply("mul", quotient, safe))
     if signed:
         rounded_up = apply("and", apply("ne", rest, 0), apply("lt", apply("xor", rest, b), 0))
-        quotient = choose(minus_one, apply("neg", a), choose(rounded_up, apply("sub", quotient, 1), quotient))
+        quotient = choose(minus_one, _negated(a), choose(rounded_up, apply("sub", quotient, 1), quotient))
         rest = choose(rounded_up, apply("add", rest, b), rest)
     return choose(zero, 0, quotient), rest
 

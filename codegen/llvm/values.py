@@ -168,7 +168,7 @@ class Builder:
             return self.make(kind.of("i1") if "cmp" in instruction else kind, f"{instruction} {first}, {args[1].name}")
         match op:
             case "neg":
-                return self.make(kind, f"fneg {first}" if is_float(dtype) else f"sub {zero(kind)}, {first.name}")
+                return self.make(kind, f"fneg {first}")
             case "not":
                 return self.operate("xor", dtype, first, constant([1 if dtype == BOOL else -1] * kind.lanes, dtype))
             case "min" | "max":

@@ -1,7 +1,7 @@
 """Where NVIDIA's assembler must be kept from folding an integer negation into the instruction that uses it.
 
-On an H200 it drops the sign in `max(max(a, -b), -c)` and in `(-a >> 1) + b`. A value that has been combined with a zero
-known only at run time is opaque to it.
+On an H200 it drops the sign in `max(max(a, -b), -c)` and in `(-a >> 1) + b`, and does not wrap the negation of the least
+int16. A value that has been combined with a zero known only at run time is opaque to it.
 """
 
 from __future__ import annotations
@@ -16,14 +16,19 @@ def hidden(value: str, kind: str) -> str:
 
 
 def hides_result(node: Expr) -> bool:
-    """Negations, and the links of a chain of extremes; the driver turns some selects into those."""
-    is_link = isinstance(node, Select) or isinstance(node, Call) and node.op in ("neg", "min", "max")
-    return is_link and node.dtype.kind in "iu" and node.dtype.itemsize <= 4
+    """Differences from a constant, and the links of a chain of extremes; the driver turns some selects into those."""
+    op = node.op if isinstance(node, Call) else None
+    negates = op == "sub" and constant_lanes(node.operands[0]) is not None
+    return (negates or op in ("min", "max") or isinstance(node, Select)) and node.dtype.kind in "iu" and node.dtype.itemsize <= 4
 
 
-def hides_operand(node: Expr) -> bool:
-    """Whether `node` shifts or divides a sum that the driver may find to be a mere negation."""
-    return isinstance(node, Call) and node.op in ("shr", "quot", "rem") and _subtracts(node.args[0])
+def hides_operand(node: Expr, position: int) -> bool:
+    """Constants that could make a negation, and what is shifted or divided if the driver may find it to be one."""
+    if not isinstance(node, Call) or node.dtype.kind not in "iu":
+        return False
+    if node.op in ("add", "sub", "mul"):
+        return node.dtype.itemsize == 2 and constant_lanes(node.args[position]) is not None
+    return node.op in ("shr", "quot", "rem") and position == 0 and _subtracts(node.args[0])
 
 
 def _subtracts(root: Expr) -> bool:
@@ -32,7 +37,7 @@ def _subtracts(root: Expr) -> bool:
         node = pending.pop()
         op = node.op.removeprefix("offset_") if isinstance(node, Call) else None
         factors = [number for side in node.operands for number in constant_lanes(side) or ()] if op == "mul" else []
-        if op in ("sub", "neg", "not") or any(number < 0 for number in factors):
+        if op in ("sub", "not") or any(number < 0 for number in factors):
             return True
         if op in ("add", "mul", "shl") or isinstance(node, Cast):
             pending += [operand for operand in node.operands if operand not in seen]

@@ -127,12 +127,16 @@ class Writer:
         names = {args: self.declare(kind, self._shielded(node, kind, *args)) for args in dict.fromkeys(lanes)}
         return [names[args] for args in lanes]
 
-    def _shielded(self, node: Expr, kind: str, first: str, *others: str) -> str:
+    def _shielded(self, node: Expr, kind: str, *args: str) -> str:
         """The operation, in a form that the device's compiler gets right."""
-        if self.target.nvidia_capability and nvidia.hides_operand(node):
-            first = self.declare(kind, nvidia.hidden(first, kind))
-        text = self._operation(node, first, *others)
-        return nvidia.hidden(text, kind) if self.target.nvidia_capability and nvidia.hides_result(node) else text
+        if not self.target.nvidia_capability:
+            return self._operation(node, *args)
+        operands = [
+            self.declare(kind, nvidia.hidden(arg, kind)) if nvidia.hides_operand(node, position) else arg
+            for position, arg in enumerate(args)
+        ]
+        text = self._operation(node, *operands)
+        return nvidia.hidden(text, kind) if nvidia.hides_result(node) else text
 
     def _mma(self, dtype: DType, totals: Lanes, *fragments: Lanes) -> Lanes:
         lanes = list(itertools.chain(*fragments))
@@ -181,9 +185,7 @@ class Writer:
         assert isinstance(node, Call), node
         op, dtype = node.op, node.args[0].dtype
         if op == "neg":
-            if is_float(dtype):
-                return f"-({args[0]})"
-            op, args = "sub", ("0", *args)
+            return f"-({args[0]})"
         if op in _WRAPPING and not is_float(dtype):  # signed overflow is undefined, and narrow types promote to int
             unsigned = "ulong" if dtype.itemsize > INT32.itemsize else "uint"
             return f"({kind})(({unsigned}){args[0]} {_WRAPPING[op]} ({unsigned}){args[1]})"

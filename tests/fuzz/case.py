@@ -25,7 +25,7 @@ from tilewright.runtime.targets import CpuTarget, resolve_target
 from tilewright.schedules.cpu import common
 from tilewright.schedules.file import format_schedule, parse_schedules
 
-LONGEST_SOURCE = 900  # characters: many small programs find more than a few large ones
+LONGEST_SOURCES = 450, 450, 900  # characters: many small programs find more than a few large ones
 
 
 class Invalid(Exception):
@@ -92,7 +92,8 @@ def scaled_down(case):
 
 
 def draw_op(random, target):
-    while len((op := random_op(random))[0]) > LONGEST_SOURCE:
+    longest = random.choice(LONGEST_SOURCES)
+    while len((op := random_op(random))[0]) > longest:
         pass
     return Case(*op, "", target, random.randrange(1000), random.randrange(8) == 7)
 
