@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fuzz.seeded import seeded
-from tilewright.codegen.bounds import largest_extent, span
+from tilewright.codegen.bounds import Span, largest_extent, span
 from tilewright.dsl import index as ix
 from tilewright.dsl.conditions import all_of, any_of, holds, is_zero, negate, non_negative
 from tilewright.dsl.expr import Axis
@@ -141,3 +141,10 @@ def test_the_prover_proves_what_tiling_needs():
     assert simplify_index((8 * i + j) // 8, facts) is i
     assert simplify_index((8 * i + j) % 8, facts) is j
     assert largest_extent(span((8 * i + j) // 3, {VARS["j"]: ix.as_index(8)}, facts), facts).constant == 4
+
+
+def test_the_limit_on_a_size_is_not_taken_for_an_extent():
+    n, i = VARS["n"].index, VARS["i"].index
+    facts = Facts().assume(non_negative(2**31 - n)).over([Axis(VARS["i"], n)])
+    assert largest_extent(Span(i, n - 1), facts) in (None, n)
+    assert largest_extent(Span(i, ix.minimum(i + 3, n - 1)), facts).constant == 4

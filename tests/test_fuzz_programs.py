@@ -166,6 +166,20 @@ FOUND = [
         seed=3,
     ),
     found(
+        "the least int16, negated",
+        "return tw.compute((64,), lambda i: (-(x[i] * 0 + np.int16(-32768) + (x[i] & 1)) >> 1) + x[i])",
+        [((64,), "int16")],
+        target="opencl",
+        seed=3,
+    ),
+    found(
+        "the least of means of nothing",
+        "return tw.compute((3,), lambda i: tw.minimum(tw.sum(lambda r: x[i, r], 0) / x.get((i, 0), 0), y[i]))",
+        [(3, 0), (3,)],
+        target="opencl",
+        seed=3,
+    ),
+    found(
         "a loop that ends at half of a negated index",
         "return tw.compute((8, 3, 17), lambda a, b, c: x[c // 4, b * 4 % 8])",
         [(5, 8)],

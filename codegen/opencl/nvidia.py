@@ -1,7 +1,7 @@
-"""Where NVIDIA's assembler must be kept from folding an integer negation into the instruction that uses it.
+"""What NVIDIA's compiler must not see through. A value combined with a zero known only at run time is opaque to it.
 
-On an H200 it drops the sign in `max(max(a, -b), -c)` and in `(-a >> 1) + b`, and does not wrap the negation of the least
-int16. A value that has been combined with a zero known only at run time is opaque to it.
+On an H200 it drops the sign in `max(max(a, -b), -c)` and in `(-a >> 1) + b`, does not wrap the negation of the least
+int16, and takes a 0.0 / 0.0 that it has worked out for equal to itself.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from tilewright.dsl.nodes import Expr
 
 
 def hidden(value: str, kind: str) -> str:
+    if bits := {"float": "uint", "double": "ulong"}.get(kind):
+        return f"as_{kind}({hidden(f'as_{bits}({value})', bits)})"
     return f"({value}) ^ ({kind})get_global_offset(0)"
 
 
@@ -23,9 +25,11 @@ def hides_result(node: Expr) -> bool:
 
 
 def hides_operand(node: Expr, position: int) -> bool:
-    """Constants that could make a negation, and what is shifted or divided if the driver may find it to be one."""
-    if not isinstance(node, Call) or node.dtype.kind not in "iu":
+    """A divisor that may be 0 under a 0; constants that could make a negation; a possible negation that is shifted."""
+    if not isinstance(node, Call):
         return False
+    if node.op == "div":
+        return position == 1 and not any(all(constant_lanes(arg) or [0]) for arg in node.args)
     if node.op in ("add", "sub", "mul"):
         return node.dtype.itemsize == 2 and constant_lanes(node.args[position]) is not None
     return node.op in ("shr", "quot", "rem") and position == 0 and _subtracts(node.args[0])
