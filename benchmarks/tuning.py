@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import os
+import sqlite3
 import statistics
 import tempfile
 import time
@@ -24,6 +26,7 @@ from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning.problem import Job, Outcome
 from tilewright.tuning.roofline import describe_hardware
 from tilewright.tuning.search import Candidate, Search
+from tilewright.tuning.store import database_path
 from tilewright.tuning.task import Task, Workload
 from tilewright.tuning.worker import Worker
 
@@ -73,20 +76,29 @@ def _searches(calls: dict[Row, Call], trials: int, seeds: int) -> Iterator[str]:
         yield f"| {row.name} | {' | '.join(cells)} |"
 
 
-def _tuned_afresh(call: Call, budget: float) -> tuple[Any, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TILEWRIGHT_CACHE"], start = cache, time.monotonic()
-        return tw.tune(call.op, *call.tensors, budget=budget, **call.attributes), time.monotonic() - start
+def _tuned(call: Call, budget: float) -> tuple[Any, str]:
+    """The kernel, and the time and the number of stored trials that it took."""
+    start = time.monotonic()
+    kernel = tw.tune(call.op, *call.tensors, budget=budget, **call.attributes)
+    seconds = time.monotonic() - start
+    with contextlib.closing(sqlite3.connect(database_path())) as database:
+        (trials,) = database.execute("SELECT count(*) FROM trials").fetchone()
+    return kernel, f"{seconds:.1f} | {trials}"
 
 
 def _budgets(calls: dict[Row, Call], short: float, long: float) -> Iterator[str]:
-    yield f"| Row | After {short:g} s, ms | After {long:g} s, ms | Gap | Time taken, s |\n|---|--:|--:|--:|--:|"
+    """The long run carries on from the short one, which starts with an empty cache."""
+    runs = " | ".join(f"After {budget:g} s, ms | Took, s | Trials" for budget in (short, long))
+    yield f"| Row | Default, ms | {runs} | Gap |\n|---|{'--:|' * 8}"
     for row, call in calls.items():
-        kernels, taken = zip(*(_tuned_afresh(call, budget) for budget in (short, long)), strict=True)
-        runs = {position: bound_call(kernel, call, row.out_shape)[0] for position, kernel in enumerate(kernels)}
-        first, second = (timing.seconds * 1e3 for timing in alternate(runs, 21, 0.03).values())
-        lengths = ", ".join(f"{seconds:.1f}" for seconds in taken)
-        yield f"| {row.name} | {first:.3f} | {second:.3f} | {first / second - 1:+.1%} | {lengths} |"
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["TILEWRIGHT_CACHE"] = cache
+            kernels = [tw.compile(call.op, *call.tensors, **call.attributes)]
+            (first, first_cost), (second, second_cost) = _tuned(call, short), _tuned(call, long - short)
+        calling = dict(enumerate(bound_call(each, call, row.out_shape)[0] for each in [*kernels, first, second]))
+        default, early, late = (timing.seconds * 1e3 for timing in alternate(calling, 31, 0.03).values())
+        gap = "the same" if first.source("schedule") == second.source("schedule") else f"{early / late - 1:+.1%}"
+        yield f"| {row.name} | {default:.3f} | {early:.3f} | {first_cost} | {late:.3f} | {second_cost} | {gap} |"
 
 
 def main() -> None:

@@ -20,3 +20,4 @@ class Sketch:
     default: Choices
     cost: float  # a rough time for `default`, comparable among the sketches of one target
     directives: Callable[[Choices], StageDirectives | None]  # None where the choices exceed the target's limits
+    estimate: Callable[[Choices], float] | None = None  # `cost` for any choices, if the sketch can tell them apart

@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import importlib.util
 import itertools
 import json
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -34,13 +36,14 @@ from tilewright.tuning.api import Options, tune_workloads
 from tilewright.tuning.exam import Exam
 from tilewright.tuning.isolate import as_program, isolate
 from tilewright.tuning.measure import in_turns
-from tilewright.tuning.problem import Outcome, Problem, pack_problem, unpack_problem
+from tilewright.tuning.problem import DROPPED, Outcome, Problem, pack_problem, unpack_problem
 from tilewright.tuning.report import byte_count, operation_count
 from tilewright.tuning.reproducer import write_reproducer
 from tilewright.tuning.result import result_of
 from tilewright.tuning.search import Search
 from tilewright.tuning.task import Task, Trial, Workload
 from tilewright.tuning.turns import Turn
+from tilewright.tuning.worker import _answer
 
 ROOT = Path(__file__).parent.parent
 CPU = resolve_target("cpu")
@@ -102,6 +105,36 @@ def test_search_starts_from_what_is_known_and_learns():
     assert len(set(map(repr, tried))) == 50 and all(each["a"] + each["b"] <= 12 for each in tried)
     assert min(map(bowl_seconds, tried)) < 1.01
     assert np.median([bowl_seconds(each) for each in tried[25:]]) < 1.25  # at random it is above 1.6
+
+
+def test_search_finds_a_far_tile_that_the_estimates_point_to():
+    def estimate(choices):
+        return {(1, 1): 1.0, (9, 3): 1.02}.get((choices["a"], choices["b"]), 1.5)
+
+    search, tried = Search([replace(bowl(), estimate=estimate)]), []
+    for _ in range(8):
+        pick = search.propose().pick
+        search.learn(pick, estimate(pick.choices))
+        tried.append((pick.choices["a"], pick.choices["b"]))
+    assert (9, 3) in tried
+
+
+def test_a_compile_that_is_dropped_inside_ctypes_is_no_crash():
+    class Argument:
+        @property
+        def _as_parameter_(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    class Interrupted:
+        def compile(self):
+            with pytest.raises(ctypes.ArgumentError):
+                ctypes.CDLL(None).abs(Argument())
+
+    before = signal.getsignal(signal.SIGUSR1)
+    try:
+        assert _answer(Interrupted(), "compile", ()) == DROPPED
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_search_ends_when_only_duplicates_are_left():

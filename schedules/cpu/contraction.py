@@ -143,9 +143,9 @@ class Contraction:
         vectors, rows, *others = self.shapes().values()
         blocks = [(v, r) for v in map(int, vectors) for r in map(int, rows) if v * r < self.target.vector_registers]
         shapes = (Shape(*block, *map(int, rest)) for block in blocks for rest in itertools.product(*others))
-        return min(((self._cycles(shape), shape) for shape in shapes if self.fits(shape)), default=None)
+        return min(((self.cycles(shape), shape) for shape in shapes if self.fits(shape)), default=None)
 
-    def _cycles(self, shape: Shape) -> float:
+    def cycles(self, shape: Shape) -> float:
         phases, taps = self.unrolled(shape)
         terms, unrolled = size_of(self.pattern.reducing), size_of(taps)
         restarts = terms / (self.deep[-1].size if self.deep else 1) / unrolled

@@ -7,6 +7,9 @@ the `depth` of a reduction block that stays in L1; and how far to `unroll` the r
 
 from __future__ import annotations
 
+import functools
+import math
+
 from tilewright.dsl.expr import can_fail, walk
 from tilewright.dsl.work import operations
 from tilewright.runtime.targets import CpuTarget
@@ -23,6 +26,10 @@ _STRIPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 def tile_sketches(pattern: Pattern, target: CpuTarget) -> list[Sketch]:
     """One for each axis that lanes could run along."""
     return [sketch for each in contractions(pattern, target) if (sketch := _Tile(each).sketch())]
+
+
+def _shape_of(choices: Choices) -> Shape:
+    return Shape(*[int(choices[key]) for key in Shape._fields])
 
 
 class _Tile:
@@ -68,16 +75,21 @@ class _Tile:
             "depth": (0, *[depth for depth in (32, 64, 128, 256) if of.deep and depth <= of.deep[-1].size]),
             "unroll": (1, 2, 4),
         }
-        cycles += memory_cycles(self.pattern) + (
-            0 if is_constant(of.packed) else self.pattern.elements(of.packed.array)
-        )
+        moving = memory_cycles(self.pattern) + (0 if is_constant(of.packed) else self.pattern.elements(of.packed.array))
         if default["copy"] != "none":
-            cycles += self.pattern.elements(of.streamed.array) * (12 if self.turns else 3) / of.lanes
+            moving += self.pattern.elements(of.streamed.array) * (12 if self.turns else 3) / of.lanes
+        tile_cycles = functools.cache(lambda shape: of.cycles(shape) if of.fits(shape) else math.inf)
+
+        def estimate(choices: Choices) -> float:
+            """Of the tile alone: only a trial can judge the loops around it."""
+            return moving + tile_cycles(_shape_of({**default, **choices}))
+
+        def directives(choices: Choices) -> StageDirectives | None:
+            return self.directives({**default, **choices})
+
         varying = {key: values for key, values in space.items() if len(values) > 1}
         chosen = {key: default[key] for key in varying}
-        return Sketch(
-            f"tile along {of.vector.var}", varying, chosen, cycles, lambda c: self.directives({**default, **c})
-        )
+        return Sketch(f"tile along {of.vector.var}", varying, chosen, cycles + moving, directives, estimate)
 
     def _outer_choices(self, shape: Shape) -> dict[str, int | str]:
         """Keep in cache whichever operand saves more traffic."""
@@ -122,7 +134,7 @@ class _Tile:
 
     def directives(self, choices: Choices) -> StageDirectives | None:
         of, recipe = self.of, Recipe(self.stage)
-        shape = Shape(*[int(choices[key]) for key in Shape._fields])
+        shape = _shape_of(choices)
         if not self._fits(shape, choices):
             return None
         order, copy, depth = choices["order"], choices["copy"], int(choices["depth"])

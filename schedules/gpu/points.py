@@ -205,7 +205,7 @@ class _Points:
         for dim in [dim for dim in self.others if dim not in self.in_warp or self.profile.factors][-3:]:
             space[f"block_{dim.var.name}"] = tuple(side for side in _SIDES if side <= dim.size)
         default = self._default(space, usual)
-        return Sketch(name, space, default, self._cost(default), self._directives)
+        return Sketch(name, space, default, self._cost(default), self._directives, self._cost)
 
     def _directives(self, choices: Choices) -> d.StageDirectives | None:
         block = self._block(choices)

@@ -159,7 +159,10 @@ class _Tiles:
         if not usual:
             return None
         default = min(usual, key=self._cost)
-        return Sketch(self.name, space, default, self._cost(default), self._directives)
+        return Sketch(self.name, space, default, self._cost(default), self._directives, self._estimate)
+
+    def _estimate(self, choices: Choices) -> float:
+        return self._cost(choices) if self._fits(choices) else math.inf
 
     def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
         """The loops of one side by role, from the largest step to the smallest. A warp covers 4 by 8 items."""
@@ -261,6 +264,9 @@ class _TensorTiles(_Tiles):
     def _instructions(self, choices: Choices) -> float:
         reading = 0.3 / int(choices["item_rows"]) + 0.6 / int(choices["item_columns"])
         return (0.2 + reading + 2 * self._filling(choices)) * self.itemsize / 4
+
+    def _estimate(self, choices: Choices) -> float:
+        return self._cost(choices) if self._fits(choices) else math.inf
 
     def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
         each = int(choices[f"item_{side.name}s"])

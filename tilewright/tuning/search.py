@@ -7,20 +7,17 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from tilewright.schedules.directives import StageDirectives
 from tilewright.schedules.file import Pick
 from tilewright.schedules.sketch import Sketch
+from tilewright.tuning.cost_model import CostModel
 
 _Key: TypeAlias = tuple[str, tuple[tuple[str, int | str], ...]]
 
 _PLAUSIBLE_COST = 4.0  # times that of the scheduler's own pick; dearer sketches are only met by chance
-_TRIALS_BEFORE_MODEL = 6
+_TRIALS_BEFORE_MODEL = 4
 _PARENTS = 4
-_MUTANTS, _STRANGERS = 300, 100
-_CURIOSITY = 1.0  # how many standard deviations of doubt count in a candidate's favour
-_WORST = math.log(3)  # the model is to tell good from better, not bad from worse
+_MUTANTS, _RETILED, _STRANGERS = 300, 600, 100
 _ATTEMPTS = 2000
 
 
@@ -53,18 +50,11 @@ class Search:
         self._results: list[tuple[float, Pick]] = []
         self._ranked: list[Pick] = []
         self._ranked_from = 0
-        defaults = [Pick(s.name, s.default) for s in sketches if s.cost <= _PLAUSIBLE_COST * sketches[0].cost]
+        self._defaults = [Pick(s.name, s.default) for s in sketches if s.cost <= _PLAUSIBLE_COST * sketches[0].cost]
         self.default = Pick(sketches[0].name, sketches[0].default)
         hinted = [self._adapt(hint) for hint in hints if hint.sketch in self._sketches]
-        self._seeds = iter([self.default, *hinted, *defaults])
-        self._columns = list(
-            dict.fromkeys(
-                (name, value if isinstance(value, str) else None)
-                for sketch in sketches
-                for name, values in sketch.space.items()
-                for value in values
-            )
-        )
+        self._seeds = iter([self.default, *hinted, *self._defaults])
+        self._model = CostModel(sketches)
 
     def _adapt(self, hint: Pick) -> Pick:
         """Choices that were made for another shape, moved to the nearest that this one offers."""
@@ -135,30 +125,18 @@ class Search:
             (choices[name],) = self._random.choices(others, odds)
         return Pick(parent.sketch, choices)
 
-    def _features(self, pick: Pick) -> list[float]:
-        """Which sketch, the logarithm of each number, and one flag for each word."""
-        row = [float(pick.sketch == name) for name in self._sketches]
-        for name, word in self._columns:
-            value = pick.choices.get(name)
-            row.append(value == word if word is not None else math.log1p(abs(value)) if isinstance(value, int) else -1)
-        return row
-
     def _rank(self) -> list[Pick]:
-        """Untried picks, the most promising last. The trees' disagreement stands for the model's doubt."""
+        """Untried picks, the most promising last."""
         parents = self._parents()
-        pool = [self._mutant(parents) for _ in range(_MUTANTS)] + [self.stranger() for _ in range(_STRANGERS)]
+        pool = [self._mutant(parents) for _ in range(_MUTANTS)]
+        tiled = [pick for pick in [*parents, *self._defaults] if self._model.tile_choices[pick.sketch]]
+        pool += [self._retiled(self._random.choice(tiled)) for _ in range(_RETILED if tiled else 0)]
+        pool += [self.stranger() for _ in range(_STRANGERS)]
         fresh = list({key: pick for pick in pool if (key := _key(pick)) not in self._considered}.values())
-        times = np.log([seconds for seconds, _ in self._results])
-        if not fresh or not np.isfinite(times.min()):
-            return []
-        forest = new_model(self._random.randrange(2**31))
-        forest.fit([self._features(pick) for _, pick in self._results], np.minimum(times - times.min(), _WORST))
-        features = np.array([self._features(pick) for pick in fresh], np.float32)
-        votes = np.array([tree.predict(features, check_input=False) for tree in forest.estimators_])
-        return [fresh[position] for position in np.argsort(_CURIOSITY * votes.std(0) - votes.mean(0))]
+        return self._model.ranked(fresh, self._results, self._random.randrange(2**31))
 
-
-def new_model(seed: int) -> Any:
-    from sklearn.ensemble import ExtraTreesRegressor  # takes a second, which workers and short runs are spared
-
-    return ExtraTreesRegressor(n_estimators=24, max_features=0.7, random_state=seed)
+    def _retiled(self, parent: Pick) -> Pick:
+        """The same loops around another tile. Good tiles lie far apart, and the estimates can tell which are good."""
+        space = self._sketches[parent.sketch].space
+        names = [name for name in self._model.tile_choices[parent.sketch] if self._random.random() < 0.6]
+        return Pick(parent.sketch, {**parent.choices, **{name: self._random.choice(space[name]) for name in names}})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import shutil
 import signal
@@ -36,7 +37,9 @@ from tilewright.tuning.isolate import as_program, isolate
 from tilewright.tuning.measure import TURN_SECONDS, Stopwatch, in_turns
 from tilewright.tuning.problem import DROPPED, Job, Outcome, Parcel, Problem, unpack_problem
 
-_HOPELESS = 1.5  # times the best so far
+# Within so many times the best so far, a candidate is timed afresh for so many times as long. A lucky first timing
+# would otherwise lead the search astray.
+_CLOSER_LOOKS = (1.5, 1), (1.02, 5)
 _CONTENDER = 1.2
 _EXAMS_IN_MEMORY = 4
 _PR_SET_PDEATHSIG = 1
@@ -137,8 +140,11 @@ class Worker:
         def scaled(own: float, beside: float | None = None) -> tuple[float, float | None]:
             return (own / beside * known, None) if beside and known else (own, beside)
 
-        glance = scaled(*[min(watch.samples(TURN_SECONDS)) for watch in watches])
-        return glance if glance[0] > _HOPELESS * job.to_beat else scaled(*in_turns(watches, job.seconds))
+        score = scaled(*[min(watch.samples(TURN_SECONDS)) for watch in watches])
+        for limit, length in _CLOSER_LOOKS:
+            if score[0] <= limit * job.to_beat:
+                score = scaled(*in_turns(watches, length * job.seconds))
+        return score
 
     def time(self) -> None:
         watches = [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
@@ -170,23 +176,25 @@ class _Dropped(BaseException):
     """Raised into a compile that is no longer wanted."""
 
 
-def _drop(*_: object) -> None:
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    raise _Dropped
-
-
 def _answer(worker: Worker, step: str, arguments: tuple[Any, ...]) -> Any:
+    dropped = False
+
+    def drop(*_: object) -> None:
+        nonlocal dropped
+        dropped = True
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        raise _Dropped
+
     try:
         try:
             if step == "compile":
-                signal.signal(signal.SIGUSR1, _drop)
-            return getattr(worker, step)(*arguments)
+                signal.signal(signal.SIGUSR1, drop)
+            answer = getattr(worker, step)(*arguments)
         finally:
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    except _Dropped:
-        return DROPPED
-    except Error as error:
-        return error
+    except (_Dropped, Error) as error:
+        answer = error
+    return DROPPED if dropped else answer  # ctypes can turn _Dropped into an error that would pass for a crash
 
 
 def _leave_with(parent: int, folder: Path) -> None:
@@ -203,6 +211,7 @@ def serve(kind: type[Worker] = Worker) -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if sys.platform == "linux":  # the tuner may be killed while it has this process paused
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
+    gc.set_threshold(50_000)  # a compile makes many small objects, and few cycles
     descriptor, parent, target, folder = sys.argv[1:]
     watchdog = threading.Thread(target=_leave_with, args=(int(parent), Path(folder)), daemon=True)
     watchdog.start()
