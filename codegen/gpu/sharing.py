@@ -21,7 +21,7 @@ from tilewright.codegen.lower.packing import guarded_reads, loop_operands
 from tilewright.codegen.lower.plan import Plan, blame
 from tilewright.dsl.dtypes import INT32, INT64
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Array, Read, call, cast, const
+from tilewright.dsl.expr import Array, Read, call, cast, const, walk
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import ZERO, Var, as_index, fresh_var, product
 from tilewright.dsl.nodes import Expr
@@ -112,10 +112,12 @@ class _Sharing:
                 self.product = TensorProduct(plan, inner, self.items, tf32)
             self.product = self.product if TensorProduct.runs_on(target) else None
         self.tiles: dict[Expr, Tile] = {}
+        # What is read only after the reduction needs no tile inside it.
+        used = set(walk(plan.stage.reduction if at.reduces and plan.stage.reduction else plan.stage.body))
         for array, share in shares:
             with blame(plan.stage.name, share):
                 self._check(plan, array, share)
-                for operand in loop_operands(plan.stage, array):
+                for operand in [each for each in loop_operands(plan.stage, array) if each in used]:
                     value = _guarded(self.product.stored(operand) if self.product else operand)
                     half = self.half.index if self.double else ZERO
                     self.tiles[operand] = lay_out(value, share, self.items + inner, plan.loops, half)

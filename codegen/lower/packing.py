@@ -181,8 +181,10 @@ def precompute(copy: Stage) -> Packed | None:
     """The copy itself, if it can be made when compiling."""
     own = {axis.var for axis in copy.axes}
     array = Compute(copy.name, copy.array.shape, copy.array.dtype, copy.axes, copy.body)
-    known = all(isinstance(source, Constant) for source in copy.producers) and copy.body.variables <= own
-    if known and has_fixed_sizes(array) and array.shape == tuple(axis.extent for axis in copy.axes):
+    has_gaps = any(isinstance(source, Packed) and source.strides for source in copy.producers)
+    known = all(isinstance(source, Constant) for source in copy.producers) and not has_gaps
+    is_whole = array.shape == tuple(axis.extent for axis in copy.axes)
+    if known and copy.body.variables <= own and has_fixed_sizes(array) and is_whole:
         return Packed(array.name, array.shape, array.dtype, as_constants([array])[0].data)
     return None
 

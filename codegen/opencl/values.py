@@ -65,6 +65,13 @@ def is_call(node: Expr) -> bool:
     return isinstance(node, Call) and node.op not in (*_OPERATORS, "neg", "not")
 
 
+def _saturated(number: str, dtype: DType, kind: str) -> str:
+    """Narrow integers go by way of int, since NVIDIA's direct conversion can lose the sign in a later comparison."""
+    if dtype.itemsize >= INT32.itemsize:
+        return f"convert_{kind}_sat({number})"
+    return f"({kind})clamp(convert_int_sat({number}), {np.iinfo(dtype).min}, {np.iinfo(dtype).max})"
+
+
 class Writer:
     """The lines of one kernel's body."""
 
@@ -179,7 +186,7 @@ class Writer:
             case Cast(value) if FLOAT16 in (value.dtype, node.dtype):
                 return f"tw_{'narrow' if node.dtype == FLOAT16 else 'widen'}({args[0]})"
             case Cast(value) if is_float(value.dtype) and not is_float(node.dtype):
-                return f"isnan({args[0]}) ? 0 : convert_{kind}_sat({args[0]})"  # drivers differ about NaN
+                return f"isnan({args[0]}) ? 0 : {_saturated(args[0], node.dtype, kind)}"  # drivers differ about NaN
             case Cast():
                 return f"({kind}){args[0]}"
         assert isinstance(node, Call), node

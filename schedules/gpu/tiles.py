@@ -38,7 +38,8 @@ def tile_sketches(profile: Profile) -> list[Sketch]:
     reduction, factors = profile.stage.reduction, profile.factors
     if not factors or not profile.reducing or profile.stage.nested_axes or reduction is None:
         return []
-    if can_fail(reduction) or reads(reduction.where):
+    is_empty = any(extent.constant == 0 for _, extent in profile.stage.axes + reduction.axes)
+    if is_empty or can_fail(reduction) or reads(reduction.where):
         return []
     own = []
     for factor, other in (factors, factors[::-1]):
