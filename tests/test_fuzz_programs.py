@@ -190,11 +190,24 @@ FOUND = [
     ),
     found(
         "the first of equal negative bytes",
-        "return tw.compute((9,), lambda i: tw.argmax(lambda r: (-abs(x[i])).astype('int8'), y.shape[0]))",
-        [(9,), ("n",)],
+        "return tw.compute((), lambda: tw.argmax(lambda r: y[()].astype('int8'), x.shape[0]))",
+        [("n",), ((), "float32")],
         sizes={"n": 4},
         target="opencl",
-        seed=3,
+        seed=573,
+    ),
+    found(
+        "a masked load of four halves",
+        """at = lambda a, b, c, t: (1 + a, b, 2 * c - 1)
+        return tw.scatter((4, 8, 29), x.shape, at, lambda a, b, c, t: x[a, b, c, t], combine="min")""",
+        [((3, 8, 16, 3), "float16")],
+        """out = [{ split = "a", by = 3, tail = "pad" }, { split = "c", by = 8, tail = "pad" },
+                  { fuse = ["a_outer", "b", "c_outer"], into = "f" }, { split = "f", by = 128 },
+                  { reorder = ["f_outer", "f_inner", "t", "a_inner", "c_inner", "c_phase"] },
+                  { bind = "f_inner", to = "item" }, { unroll = "t" }, { unroll = "a_inner" },
+                  { unroll = "c_inner" }, { unroll = "c_phase" }]""",
+        target="opencl",
+        seed=325,
     ),
     found(
         "a copy of a constant whose rows were aligned",

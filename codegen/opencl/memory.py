@@ -77,8 +77,12 @@ class Access:
         return f"*({space} {kind} *)({self._pointer(run.start)})"
 
     def _as_words(self, run: range, aligned: bool) -> int:
-        """How many lanes share a 32-bit word, lowest first, or 0: compilers split vectors of over four lanes."""
-        return 4 // self._address.buffer.dtype.itemsize if aligned and len(run) > 4 else 0
+        """How many lanes share a 32-bit word, lowest first, or 0.
+
+        Compilers split vectors of over four lanes, and NVIDIA's has mixed up the lanes of a masked ushort4.
+        """
+        per_word = 4 // self._address.buffer.dtype.itemsize
+        return per_word if aligned and 1 < per_word <= len(run) else 0
 
     def _load_run(self, run: range, aligned: bool, name: str) -> Lanes:
         per_word, conds = self._as_words(run, aligned), dict.fromkeys(self._conds[lane] for lane in run)
@@ -92,13 +96,16 @@ class Access:
             otherwise = self._vector(parts, per_word) if len(conds) > 1 else "0"
             whole = f"{' & '.join(conds)} ? {whole} : ({kind})({otherwise})"
         vector = self._writer.declare(kind, whole, name)
+        count = len(run) // (per_word or 1)
+        members = [f"{vector}.s{member:x}" for member in range(count)] if count > 1 else [vector]
         if not per_word:
-            return [f"{vector}.s{lane:x}" for lane in range(len(run))] if len(run) > 1 else [vector]
-        shifted = [f"{vector}.s{lane // per_word} >> {lane % per_word * 32 // per_word}" for lane in range(len(run))]
+            return members
+        shifted = [f"{word} >> {bit}" for word in members for bit in range(0, 32, 32 // per_word)]
         return [self._writer.declare(self._type, f"({self._type})({text})", name) for text in shifted]
 
     def _kind(self, run: range, per_word: int) -> str:
-        return f"uint{len(run) // per_word}" if per_word else self._type + (str(len(run)) if len(run) > 1 else "")
+        count = len(run) // (per_word or 1)
+        return ("uint" if per_word else self._type) + str(count) * (count > 1)
 
     def _vector(self, lanes: Lanes, per_word: int) -> str:
         if per_word:

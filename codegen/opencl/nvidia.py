@@ -21,11 +21,8 @@ def hides_result(node: Expr) -> bool:
     """Differences from a constant, and the links of a chain of extremes; the driver turns some selects into those."""
     op = node.op if isinstance(node, Call) else None
     negates = op == "sub" and constant_lanes(node.operands[0]) is not None
-    return (
-        (negates or op in ("min", "max") or isinstance(node, Select))
-        and node.dtype.kind in "iu"
-        and node.dtype.itemsize <= 4
-    )
+    is_link = op in ("min", "max") or isinstance(node, Select)
+    return (negates or is_link) and node.dtype.kind in "iu" and node.dtype.itemsize <= 4
 
 
 def hides_operand(node: Expr, position: int) -> bool:

@@ -16,10 +16,10 @@ from tilewright.codegen.lower import storage
 from tilewright.compiler import compile_program, graph_of
 from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Call, can_fail, walk
+from tilewright.dsl.expr import Call, Fail, can_fail, walk
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
-from tilewright.dsl.tensors import expressions, topological
+from tilewright.dsl.tensors import Scatter, expressions, topological
 from tilewright.runtime.kernel import prepare
 from tilewright.runtime.targets import CpuTarget, resolve_target
 from tilewright.schedules.cpu import common
@@ -180,8 +180,13 @@ def check(case, on_compiled=lambda: None):
 
 
 def _may_skip_checks(program):
-    """Where one side of an & or | decides it, a kernel need not look at the other. The evaluator always does."""
-    nodes = walk(*[root for array in topological(program.outputs) for root in expressions(array)])
+    """A kernel need not look at the other side of an & or | that one side decides, nor at the condition of a point
+    that a scatter drops. The evaluator always does."""
+    arrays = topological(program.outputs)
+    conditions = walk(*[array.where for array in arrays if isinstance(array, Scatter)])
+    if any(isinstance(node, Fail) and "scatter's target" not in node.message for node in conditions):
+        return True
+    nodes = walk(*[root for array in arrays for root in expressions(array)])
     return any(isinstance(node, Call) and node.op in ("and", "or") and can_fail(node) for node in nodes)
 
 
