@@ -7,6 +7,7 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from tests.fuzz.case import Case, Invalid, check, compiled, draw_op, draw_schedule, traced
+from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.seeded import seeded
 from tests.support import need
 from tilewright.runtime.targets import resolve_target
@@ -252,3 +253,11 @@ def test_many_buffers_inside_one_loop_fit_a_small_stack():
     on_stack = [int(count) * 4 for count in re.findall(r"alloca \[(\d+) x float\]", kernel.source("llvm"))]
     assert 16_000 <= sum(on_stack) <= 80_000  # all forty copies would take 640 KB
     check(case)
+
+
+@pytest.mark.parametrize(("taken", "may_skip"), [(2, True), (3, False)])
+def test_only_checks_of_values_that_are_not_needed_may_be_skipped(taken, may_skip):
+    source = f"""def fuzzed(x):
+        early = tw.compute((4,), lambda i: tw.checked(x[i], i < 2, "late"))
+        return tw.compute(({taken},), lambda i: early[i])"""
+    assert may_skip_checks(*traced(Case(source, [((4,), "int32", False)])), {}) == may_skip

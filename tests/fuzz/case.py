@@ -10,16 +10,15 @@ import numpy as np
 
 import tilewright as tw
 from tests.fuzz.arrays import Guarded, random_values
+from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
 from tilewright.codegen.lower import storage
 from tilewright.compiler import compile_program, graph_of
 from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Call, Fail, can_fail, walk
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
-from tilewright.dsl.tensors import Scatter, expressions, topological
 from tilewright.runtime.kernel import prepare
 from tilewright.runtime.targets import CpuTarget, resolve_target
 from tilewright.schedules.cpu import common
@@ -164,7 +163,7 @@ def check(case, on_compiled=lambda: None):
             if expected is None:
                 continue
             raise
-        if expected is None and _may_skip_checks(program):
+        if expected is None and may_skip_checks(program, inputs, sizes):
             continue
         assert expected is not None, "the kernel passed over data that the definition refuses"
         for each, values in zip(given, inputs, strict=True):
@@ -177,17 +176,6 @@ def check(case, on_compiled=lambda: None):
                 f"{got[wrong][:4]} instead of {want[wrong][:4]}"
             )
     return directives, expected is None
-
-
-def _may_skip_checks(program):
-    """A kernel need not look at the other side of an & or | that one side decides, nor at the condition of a point
-    that a scatter drops. The evaluator always does."""
-    arrays = topological(program.outputs)
-    conditions = walk(*[array.where for array in arrays if isinstance(array, Scatter)])
-    if any(isinstance(node, Fail) and "scatter's target" not in node.message for node in conditions):
-        return True
-    nodes = walk(*[root for array in arrays for root in expressions(array)])
-    return any(isinstance(node, Call) and node.op in ("and", "or") and can_fail(node) for node in nodes)
 
 
 def _extent(index, program, sizes):
