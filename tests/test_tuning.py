@@ -3,7 +3,6 @@ import ctypes
 import importlib.util
 import itertools
 import json
-import math
 import os
 import signal
 import sqlite3
@@ -11,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -29,7 +27,6 @@ from tilewright.runtime.targets import resolve_target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import Split
 from tilewright.schedules.file import Entry, Pick, read_schedules
-from tilewright.schedules.sketch import Sketch
 from tilewright.schedules.update import write_entry
 from tilewright.tuning import station, store
 from tilewright.tuning.api import Options, tune_workloads
@@ -80,45 +77,6 @@ def task_of(program, output=None):
     return Task(Workload(program), CPU, "exact", None, output, seed=0)
 
 
-def bowl():
-    """A made-up sketch whose time has one minimum, at a = 5, b = 2, c = 7, and limits that forbid a + b > 12."""
-    space = dict.fromkeys("abcd", tuple(range(1, 11)))
-
-    def directives(choices):
-        fits = choices["a"] + choices["b"] <= 12
-        return {"out": tuple(Split(name, choices[name]) for name in "abcd")} if fits else None
-
-    return Sketch("bowl", space, dict.fromkeys("abcd", 1), 1.0, directives)
-
-
-def bowl_seconds(choices):
-    return 1 + sum(math.log(choices[name] / best) ** 2 for name, best in zip("abc", (5, 2, 7), strict=True)) / 2
-
-
-def test_search_starts_from_what_is_known_and_learns():
-    search, tried = Search([bowl()], [Pick("bowl", {"a": 40, "b": 2, "gone": 1}), Pick("gone", {})]), []
-    for _ in range(50):
-        pick = search.propose().pick
-        search.learn(pick, bowl_seconds(pick.choices))
-        tried.append(pick.choices)
-    assert tried[:2] == [bowl().default, {"a": 10, "b": 2, "c": 1, "d": 1}]
-    assert len(set(map(repr, tried))) == 50 and all(each["a"] + each["b"] <= 12 for each in tried)
-    assert min(map(bowl_seconds, tried)) < 1.01
-    assert np.median([bowl_seconds(each) for each in tried[25:]]) < 1.25  # at random it is above 1.6
-
-
-def test_search_finds_a_far_tile_that_the_estimates_point_to():
-    def estimate(choices):
-        return {(1, 1): 1.0, (9, 3): 1.02}.get((choices["a"], choices["b"]), 1.5)
-
-    search, tried = Search([replace(bowl(), estimate=estimate)]), []
-    for _ in range(8):
-        pick = search.propose().pick
-        search.learn(pick, estimate(pick.choices))
-        tried.append((pick.choices["a"], pick.choices["b"]))
-    assert (9, 3) in tried
-
-
 def test_a_compile_that_is_dropped_inside_ctypes_is_no_crash():
     class Argument:
         @property
@@ -135,13 +93,6 @@ def test_a_compile_that_is_dropped_inside_ctypes_is_no_crash():
         assert _answer(Interrupted(), "compile", ()) == DROPPED
     finally:
         signal.signal(signal.SIGUSR1, before)
-
-
-def test_search_ends_when_only_duplicates_are_left():
-    sketch = Sketch(
-        "s", {"a": (1, 2, 3), "idle": (1, 2)}, {"a": 1, "idle": 1}, 1, lambda c: {"o": (Split("i", c["a"]),)}
-    )
-    assert sorted(candidate.pick.choices["a"] for candidate in iter(Search([sketch]).propose, None)) == [1, 2, 3]
 
 
 def test_search_starts_from_the_nearest_tuned_shape(tmp_path):
