@@ -274,3 +274,19 @@ def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
     statements = "from tilewright.codegen.gpu import sharing\nsharing.guard_reuse = lambda nest: nest\n"
     statements += "test_shared_tiles_cover_ragged_edges('guard', False)"
     assert "data race" in under_oclgrind("import tilewright.codegen.lower\n" + statements, tmp_path)[1]
+
+
+def test_default_schedules_leave_tensor_cores_to_real_matrix_products(opencl):
+    @tw.op
+    def scaled_sums(scales, x):
+        return tw.compute((13, 16), lambda i, j: tw.sum(lambda r: scales[j] * x[i, r], 3))
+
+    @tw.op
+    def nothing(a, b):
+        return tw.compute((64, 64, 0), lambda i, j, k: tw.sum(lambda r: a[i, r, k] * b[r, j], 64))
+
+    card = device(is_gpu=True, compute_units=1, max_group_size=1024, nvidia_capability=90)
+    for op, shapes in (scaled_sums, [(16,), (13, 3)]), (nothing, [(64, 64, 0), (64, 64)]):
+        program = program_of(op, *[tw.spec(shape, "float16") for shape in shapes])
+        ((_, sketches),) = compiler.tunable(program, card)
+        assert "tensor_cores" not in [sketch.name for sketch in sketches]

@@ -13,6 +13,7 @@ from tilewright.runtime.targets import resolve_target
 from tilewright.schedules.directives import Split
 from tilewright.schedules.file import Pick
 from tilewright.schedules.sketch import Sketch
+from tilewright.tuning.cost_model import credible_best
 from tilewright.tuning.search import Search
 
 
@@ -53,6 +54,29 @@ def test_search_finds_a_far_tile_that_the_estimates_point_to():
         search.learn(pick, estimate(pick.choices))
         tried.append((pick.choices["a"], pick.choices["b"]))
     assert (9, 3) in tried
+
+
+def test_search_comes_to_doubt_the_estimates():
+    """They are against unrolling, which is in fact faster."""
+    plain = bowl()
+    sketch = replace(
+        plain,
+        space={**plain.space, "unrolled": (0, 1)},
+        default={**plain.default, "unrolled": 0},
+        directives=lambda choices: plain.directives(choices) and {"out": tuple(choices.items())},
+        estimate=lambda choices: 1.25 if choices["unrolled"] else 1.0,
+    )
+    search, tried = Search([sketch]), []
+    for _ in range(55):
+        pick = search.propose().pick
+        tried.append(pick.choices["unrolled"])
+        search.learn(pick, 0.9 if tried[-1] else 1.0)
+    assert sum(tried[-5:]) >= 3
+
+
+def test_one_lucky_trial_among_many_does_not_set_the_bar():
+    assert credible_best([1.0, 0.5, math.inf]) == 0.5
+    assert credible_best([1.0] * 50 + [0.5]) == 1.0
 
 
 def test_search_ends_when_only_duplicates_are_left():

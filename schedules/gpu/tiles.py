@@ -247,7 +247,8 @@ class _TensorTiles(_Tiles):
         self._chunk = 64 // self.itemsize  # of depth, which four items read as 16 bytes each
         inner = {dim.var for dim in [*self.sides[0].dims, *self.sides[1].dims, self.depth]}
         allowed = self.sides[0].factor.dtype == FLOAT32 and (halves or self.profile.graph.precision == "tf32")
-        return super().sketch() if allowed and inner.isdisjoint(self.limited) else None
+        is_product = all(self.depth.var in side.read.variables for side in self.sides)
+        return super().sketch() if allowed and is_product and inner.isdisjoint(self.limited) else None
 
     def _space(self) -> dict[str, tuple[int, ...]]:
         return {"item_rows": (2, 4, 8), "item_columns": (2, 4, 8, 16), "depth": (self._chunk, 2 * self._chunk)}

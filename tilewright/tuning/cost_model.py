@@ -14,7 +14,15 @@ from tilewright.schedules.sketch import Sketch
 
 _CURIOSITY = 1.0  # how many standard deviations of doubt count in a candidate's favour
 _NOVELTY = 0.06  # how wrong the estimate of a tile tends to be until it is tried; the trees cannot know
+# An estimate can misjudge a whole kind of tile by this much, which is tested once its favourites have been tried.
+_BLIND_SPOT, _TRIALS_BEFORE_DOUBT = 0.3, 40
 _WORST = math.log(2)  # the model is to tell good from better, not bad from worse
+
+
+def credible_best(times: Sequence[float]) -> float:
+    """The least time, or among many trials the second or third least, since one of so many may be a fluke."""
+    working = sorted(seconds for seconds in times if seconds < math.inf)
+    return working[min(len(working) // _TRIALS_BEFORE_DOUBT, 2)] if working else math.inf
 
 
 class CostModel:
@@ -43,6 +51,20 @@ class CostModel:
     def _tile(self, pick: Pick) -> tuple[int | str, ...]:
         return pick.sketch, *[pick.choices[name] for name in self.tile_choices[pick.sketch]]
 
+    def _kinds(self, pick: Pick) -> list[tuple[str, str, int | str]]:
+        """Its choices among a few alternatives, such as whether taps are unrolled."""
+        space = self._sketches[pick.sketch].space
+        return [(pick.sketch, name, pick.choices[name]) for name, values in space.items() if len(values) <= 3]
+
+    def _novelty(self, picks: Sequence[Pick], tried: Sequence[Pick]) -> list[float]:
+        """By how much each may beat the model. Early trials say little about a kind, since their loops were poor."""
+        tiles = Counter(map(self._tile, tried))
+        kinds = Counter(kind for pick in tried[len(tried) // 2 :] for kind in self._kinds(pick))
+        doubt = _BLIND_SPOT * (len(tried) >= _TRIALS_BEFORE_DOUBT)
+        rarest = [min(map(kinds.__getitem__, self._kinds(pick)), default=math.inf) for pick in picks]
+        pairs = zip(picks, rarest, strict=True)
+        return [_NOVELTY / (1 + tiles[self._tile(pick)]) + doubt / (1 + count) ** 2 for pick, count in pairs]
+
     def _expected(self, pick: Pick) -> float:
         """The logarithm of its estimated time over the default schedule's."""
         sketch = self._sketches[pick.sketch]
@@ -61,15 +83,14 @@ class CostModel:
         from sklearn.ensemble import ExtraTreesRegressor  # takes a second, which workers and short runs are spared
 
         fitting = [(pick, expected) for pick in picks if (expected := self._expected(pick)) < math.inf]
-        times = np.log([seconds for seconds, _ in results])
-        if not fitting or not np.isfinite(times.min()):
+        times = [seconds for seconds, _ in results]
+        if not fitting or min(times) == math.inf:
             return []
         known = np.array([self._features(pick, self._expected(pick)) for _, pick in results], np.float32)
         forest = ExtraTreesRegressor(n_estimators=24, max_features=0.7, random_state=seed)
-        forest.fit(known, np.minimum(times - times.min(), _WORST) - known[:, 0])
+        forest.fit(known, np.clip(np.log(times) - math.log(credible_best(times)), -_NOVELTY, _WORST) - known[:, 0])
         features = np.array([self._features(*each) for each in fitting], np.float32)
         votes = np.array([tree.predict(features, check_input=False) for tree in forest.estimators_])
-        tried = Counter(self._tile(pick) for _, pick in results)
-        beforehand = [expected - _NOVELTY / (1 + tried[self._tile(pick)]) for pick, expected in fitting]
-        hope = _CURIOSITY * votes.std(0) - votes.mean(0) - beforehand
+        novelty = self._novelty([pick for pick, _ in fitting], [pick for _, pick in results])
+        hope = _CURIOSITY * votes.std(0) + novelty - votes.mean(0) - [expected for _, expected in fitting]
         return [fitting[position][0] for position in np.argsort(hope)]

@@ -24,6 +24,7 @@ from tilewright.schedules import lookup
 from tilewright.schedules.directives import Directive, StageDirectives
 from tilewright.schedules.file import Entry, Match, Pick, read_schedules
 from tilewright.schedules.sketch import Sketch
+from tilewright.tuning.cost_model import credible_best
 from tilewright.tuning.measure import typical_sizes
 from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, Yardstick, pack_problem
 from tilewright.tuning.search import Search
@@ -87,7 +88,8 @@ class Unit:
         default = self.search.directives(self.search.default)
         is_useful = self.pace is None or self.pace < _USEFUL_YARDSTICK * self.best
         yardstick = Yardstick(default, self.pace) if default and default != directives and is_useful else None
-        return Job(self.stage, (directives,), TRIAL_SECONDS, self.best, limit, yardstick)
+        to_beat = credible_best([outcome.seconds for _, outcome in self.trials])
+        return Job(self.stage, (directives,), TRIAL_SECONDS, to_beat, limit, yardstick)
 
     def scaled(self, pick: Pick, outcome: Outcome) -> Outcome:
         beside = outcome.seconds if pick == self.search.default else outcome.beside
