@@ -105,12 +105,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tuning", description=__doc__)
     parser.add_argument("question", choices=("search", "budget"))
     parser.add_argument("--rows", nargs="+", metavar="NAME", choices=[row.name for row in listed_rows()])
-    parser.add_argument("--trials", type=int, default=60, help="for search")
+    parser.add_argument("--trials", type=int, default=40, help="for search")
     parser.add_argument("--seeds", type=int, default=3, help="for search")
     parser.add_argument("--budgets", type=float, nargs=2, default=(60, 600), metavar="SECONDS", help="for budget")
     arguments = parser.parse_args()
-    three = "deconv_aligned", "conv_pointwise", "conv_depthwise"
-    names = arguments.rows or (three if arguments.question == "search" else None)
+    products = "deconv_cyclegan", "deconv_fsrcnn", "deconv_unaligned", "conv_resnet"
+    names = arguments.rows or (products if arguments.question == "search" else None)
     rows = [row for row in listed_rows() if (row.name in names if names else row.set == "core")]
     calls = {row: call_of(row, data_of(row)) for row in rows}
     print(describe_hardware(resolve_target("cpu")), end="\n\n")
