@@ -130,9 +130,11 @@ def _opencl_rate(target: OpenClTarget, name: str, items: int) -> float:
     import pyopencl as cl
 
     from tilewright.runtime.opencl.devices import device_for
+    from tilewright.runtime.opencl.programs import build_program
 
-    context = cl.Context([device_for(target)])
-    queue, kernel = cl.CommandQueue(context), cl.Kernel(cl.Program(context, _OPENCL).build(), name)
+    device = device_for(target)
+    context = cl.Context([device])
+    queue, kernel = cl.CommandQueue(context), cl.Kernel(build_program(context, device, _OPENCL), name)
     data = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(8 * items, np.float32))
 
     def run(rounds: int) -> float:
