@@ -11,6 +11,10 @@ from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.dtypes import BOOL, UINT8
 from tilewright.dsl.nodes import Expr
 
+# LLVM compares every pair of stores in a loop, in search of a forwarding that we never need: seconds, for one tile that
+# is stored lane by lane. The pass cannot be left out, but it gives up on a loop that has a volatile store.
+_STORES_PER_VOLATILE = 48
+
 
 class Access:
     """One load or store of `lanes` elements. `start` points to the address's buffer."""
@@ -113,7 +117,8 @@ class Access:
         return self._builder.make(kind, f"load {kind}, {pointer}, align {self._size}")
 
     def _plain_store(self, pointer: Value, value: Value) -> None:
-        self._builder.do(f"store {value}, {pointer}, align {self._size}")
+        is_marked = not self._private and next(self._builder.stores) % _STORES_PER_VOLATILE == 0
+        self._builder.do(f"store {'volatile ' * is_marked}{value}, {pointer}, align {self._size}")
 
     def _padded(self, value: Value) -> Value:
         """With zeros up to a power of two lanes, the only counts that LLVM has masked instructions for."""

@@ -101,6 +101,7 @@ class Builder:
         self.block = "%entry"
         self.values: dict[Expr, Value] = {}
         self.captured: dict[Expr, Value] = {}  # used here but defined outside: these become parameters
+        self.stores = itertools.count(1)
         self._serials = itertools.count()
 
     def fresh(self, prefix: str) -> str:
