@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import itertools
 import os
+import shutil
 import sqlite3
 import statistics
 import tempfile
@@ -13,16 +14,17 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 import tilewright as tw
-from benchmarks.cpu import bound_call
-from benchmarks.timing import alternate
 from benchmarks.workloads import Call, Row, call_of, data_of, listed_rows
 from tilewright.declare import program_of
+from tilewright.runtime.memory import aligned_copy
 from tilewright.runtime.targets import resolve_target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import StageDirectives
+from tilewright.tuning.measure import Stopwatch, in_turns
 from tilewright.tuning.problem import Job, Outcome
 from tilewright.tuning.roofline import describe_hardware
 from tilewright.tuning.search import Candidate, Search
@@ -76,29 +78,42 @@ def _searches(calls: dict[Row, Call], trials: int, seeds: int) -> Iterator[str]:
         yield f"| {row.name} | {' | '.join(cells)} |"
 
 
-def _tuned(call: Call, budget: float) -> tuple[Any, str]:
-    """The kernel, and the time and the number of stored trials that it took."""
+def _tuned(call: Call, budget: float, output: Path) -> tuple[float, int]:
+    """The seconds that it took, and the number of trials that are now stored."""
     start = time.monotonic()
-    kernel = tw.tune(call.op, *call.tensors, budget=budget, **call.attributes)
+    tw.tune(call.op, *call.tensors, budget=budget, options={"output": output}, **call.attributes)
     seconds = time.monotonic() - start
     with contextlib.closing(sqlite3.connect(database_path())) as database:
-        (trials,) = database.execute("SELECT count(*) FROM trials").fetchone()
-    return kernel, f"{seconds:.1f} | {trials}"
+        return seconds, database.execute("SELECT count(*) FROM trials").fetchone()[0]
 
 
-def _budgets(calls: dict[Row, Call], short: float, long: float) -> Iterator[str]:
-    """The long run carries on from the short one, which starts with an empty cache."""
+def _budgets(calls: dict[Row, Call], short: float, long: float, folder: Path) -> Iterator[str]:
+    """The long run carries on from the short one, unless `folder` has its result from an earlier time."""
     runs = " | ".join(f"After {budget:g} s, ms | Took, s | Trials" for budget in (short, long))
     yield f"| Row | Default, ms | {runs} | Gap |\n|---|{'--:|' * 8}"
     for row, call in calls.items():
+        first, second, record = (folder / f"{row.name}-{end}" for end in ("short.toml", "long.toml", "long.txt"))
+        first.unlink(missing_ok=True)
         with tempfile.TemporaryDirectory() as cache:
             os.environ["TILEWRIGHT_CACHE"] = cache
-            kernels = [tw.compile(call.op, *call.tensors, **call.attributes)]
-            (first, first_cost), (second, second_cost) = _tuned(call, short), _tuned(call, long - short)
-        calling = dict(enumerate(bound_call(each, call, row.out_shape)[0] for each in [*kernels, first, second]))
-        default, early, late = (timing.seconds * 1e3 for timing in alternate(calling, 31, 0.03).values())
-        gap = "the same" if first.source("schedule") == second.source("schedule") else f"{early / late - 1:+.1%}"
-        yield f"| {row.name} | {default:.3f} | {early:.3f} | {first_cost} | {late:.3f} | {second_cost} | {gap} |"
+            took, trials = _tuned(call, short, first)
+            if not record.exists():
+                shutil.copy(first, second)
+                longer, more = _tuned(call, long - short, second)
+                record.write_text(f"{took + longer:.0f} | {more}")
+            kernels = [tw.compile(call.op, *call.tensors, schedule=s, **call.attributes) for s in (None, first, second)]
+        default, early, late = _milliseconds(kernels, call)
+        is_same = kernels[1].source("schedule") == kernels[2].source("schedule")
+        gap = "the same" if is_same else f"{early / late - 1:+.1%}"
+        cells = f"{default:.3f} | {early:.3f} | {took:.1f} | {trials} | {late:.3f} | {record.read_text()}"
+        yield f"| {row.name} | {cells} | {gap} |"
+
+
+def _milliseconds(kernels: list[tw.Kernel], call: Call) -> list[float]:
+    """On the same arrays, since their placement affects the speed."""
+    inputs = [aligned_copy(x) for x in call.tensors if isinstance(x, np.ndarray)]
+    outputs = [aligned_copy(kernels[0](*inputs))]
+    return [seconds * 1e3 for seconds in in_turns([Stopwatch(each, inputs, outputs, {}) for each in kernels], 6)]
 
 
 def main() -> None:
@@ -108,6 +123,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=40, help="for search")
     parser.add_argument("--seeds", type=int, default=3, help="for search")
     parser.add_argument("--budgets", type=float, nargs=2, default=(60, 600), metavar="SECONDS", help="for budget")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for budget: keep and reuse the long runs' results")
     arguments = parser.parse_args()
     products = "deconv_cyclegan", "deconv_fsrcnn", "deconv_unaligned", "conv_resnet"
     names = arguments.rows or (products if arguments.question == "search" else None)
@@ -117,10 +133,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TILEWRIGHT_CACHE"] = cache
         lookup.shipped_path = lambda target: Path(cache, "none.toml")  # the shipped entries hold the answers
-        searching = arguments.question == "search"
-        lines = (
-            _searches(calls, arguments.trials, arguments.seeds) if searching else _budgets(calls, *arguments.budgets)
-        )
+        if arguments.question == "search":
+            lines = _searches(calls, arguments.trials, arguments.seeds)
+        else:
+            short, long = arguments.budgets
+            lines = _budgets(calls, short, long, arguments.keep or Path(cache))
         for line in lines:
             print(line, flush=True)
 

@@ -7,6 +7,7 @@ the `depth` of a reduction block that stays in L1; and how far to `unroll` the r
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 
@@ -68,9 +69,10 @@ class _Tile:
         self.parallel = is_worth_threads(self.pattern, cycles)
         default = {**shape._asdict(), **self._outer_choices(shape)}
         copies = ("none", "strip", "whole")[bool(self.producer or self.turns) :] if self.can_copy else ("none",)
+        longest = self.strip.size if self.strip and self.strip.fixed else _STRIPS[-1] if self.strip else 1
         space = of.shapes() | {
             "order": ("strips", "panels", "pixels"),
-            "strip": _STRIPS,
+            "strip": _STRIPS[: bisect.bisect_left(_STRIPS, longest) + 1],
             "copy": copies,
             "depth": (0, *[depth for depth in (32, 64, 128, 256) if of.deep and depth <= of.deep[-1].size]),
             "unroll": (1, 2, 4),
@@ -123,11 +125,9 @@ class _Tile:
         return -(-self.strip.size // self.of.factors(shape).get(self.strip, 1)) if self.strip else 1
 
     def _fits(self, shape: Shape, choices: Choices) -> bool:
-        of, order, copy, unroll = self.of, choices["order"], choices["copy"], int(choices["unroll"])
+        of, order, unroll = self.of, choices["order"], int(choices["unroll"])
         return not (
             not of.fits(shape)
-            or copy == "strip" and order == "panels"
-            or self.strip and self.strip.fixed and int(choices["strip"]) > self._strip_tiles(shape)
             or choices["depth"] and order == "pixels"
             or unroll > 1 and (not of.deep or of.body(shape) * unroll > LARGEST_BODY)
         )  # fmt: skip
@@ -138,13 +138,17 @@ class _Tile:
         if not self._fits(shape, choices):
             return None
         order, copy, depth = choices["order"], choices["copy"], int(choices["depth"])
+        # Choices that contradict others give way, so that the tuner can change one at a time.
+        copy = "whole" if copy == "strip" and order == "panels" else copy
+        strip = int(choices["strip"])
+        strip = min(strip, self._strip_tiles(shape)) if self.strip and self.strip.fixed else strip
         phases, taps = of.unrolled(shape)
         loops, tile = self._cut_tiles(recipe, shape, copy != "none")
         pixels = [dim for dim in of.pixels if dim in loops]
         cut = len([dim for dim in pixels if self.strip and of.pixels.index(dim) <= of.pixels.index(self.strip)])
         strips, within = [loops[dim] for dim in pixels[:cut]], [loops[dim] for dim in pixels[cut:]]
-        if self.strip in loops and int(choices["strip"]) > 1:
-            strips[-1], rest = recipe.split(strips[-1], int(choices["strip"]), "guard", "strip", "within")
+        if self.strip in loops and strip > 1:
+            strips[-1], rest = recipe.split(strips[-1], strip, "guard", "strip", "within")
             within.insert(0, rest)
         if depth and not within:
             return None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from tilewright.runtime.memory import HostArray, empty_aligned
 # Whole numbers may be indices. They are drawn below each of these limits in turn, until the op accepts them.
 INTEGER_LIMITS = (None, 4, 1)
 _ENOUGH_SECONDS = 0.02  # of samples, after which one more is no longer cheap
-TURN_SECONDS = 0.003
+_TURN_SECONDS = 0.003
+LEAST_ROUNDS = 3
 _SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are called several times between two readings of the clock
 
 
@@ -98,15 +99,22 @@ class Stopwatch:
         return found
 
 
-def in_turns(watches: Sequence[Stopwatch], seconds: float) -> list[float]:
-    """The time of each, taken alternately so that a slow spell of the machine hits all of them."""
+def running_times(watches: Sequence[Stopwatch]) -> Iterator[list[float]]:
+    """The time of each after every further round. They take turns, so a slow spell of the machine hits all of them."""
     rounds: list[list[float]] = []
-    end, order = time.perf_counter() + seconds, list(range(len(watches)))
-    while len(rounds) < 3 or time.perf_counter() < end:
-        times = {position: min(watches[position].samples(TURN_SECONDS)) for position in order}
+    order = list(range(len(watches)))
+    while True:
+        times = {position: min(watches[position].samples(_TURN_SECONDS)) for position in order}
         rounds.append([times[position] for position in range(len(watches))])
         order.reverse()
-    # Within a round the machine is much the same for all, so each is judged by its ratio to that round's mean.
-    means = [statistics.geometric_mean(times) for times in rounds]
-    shares = np.median(np.array(rounds) / np.array(means)[:, None], axis=0)
-    return [float(share * statistics.median(means)) for share in shares]
+        # Within a round the machine is much the same for all, so each is judged by its ratio to that round's mean.
+        logarithms = np.log(rounds)
+        means = logarithms.mean(axis=1, keepdims=True)
+        yield np.exp(np.median(logarithms - means, axis=0) + np.median(means)).tolist()
+
+
+def in_turns(watches: Sequence[Stopwatch], seconds: float) -> list[float]:
+    """The time of each after `seconds`, and at least three rounds."""
+    end = time.perf_counter() + seconds
+    later = itertools.islice(running_times(watches), LEAST_ROUNDS - 1, None)
+    return next(times for times in later if time.perf_counter() >= end)

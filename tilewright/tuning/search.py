@@ -10,14 +10,14 @@ from typing import NamedTuple, TypeAlias
 from tilewright.schedules.directives import StageDirectives
 from tilewright.schedules.file import Pick
 from tilewright.schedules.sketch import Sketch
-from tilewright.tuning.cost_model import CostModel
+from tilewright.tuning.cost_model import CostModel, Forecast
 
 _Key: TypeAlias = tuple[str, tuple[tuple[str, int | str], ...]]
 
 _PLAUSIBLE_COST = 4.0  # times that of the scheduler's own pick; dearer sketches are only met by chance
-_TRIALS_BEFORE_MODEL = 4
+_TRIALS_BEFORE_MODEL = 2
 _PARENTS = 4
-_MUTANTS, _RETILED, _STRANGERS = 300, 600, 100
+_MUTANTS, _RETILED, _STRANGERS = 400, 300, 50
 _ATTEMPTS = 2000
 
 
@@ -48,8 +48,9 @@ class Search:
         self._considered: set[_Key] = set()
         self._built: set[str] = set()
         self._results: list[tuple[float, Pick]] = []
-        self._ranked: list[Pick] = []
-        self._ranked_from = 0
+        self._running: dict[_Key, Pick] = {}
+        self._forecast: Forecast | None = None
+        self._refit_after = 0.0  # so many results
         self._defaults = [Pick(s.name, s.default) for s in sketches if s.cost <= _PLAUSIBLE_COST * sketches[0].cost]
         self.default = Pick(sketches[0].name, sketches[0].default)
         hinted = [self._adapt(hint) for hint in hints if hint.sketch in self._sketches]
@@ -77,27 +78,38 @@ class Search:
         if directives is None or repr(directives) in self._built:
             return None
         self._built.add(repr(directives))
+        self._running[_key(pick)] = pick
         return Candidate(pick, directives)
 
     def learn(self, pick: Pick, seconds: float) -> None:
         """`seconds` is infinite for a candidate that failed."""
         self._results.append((seconds, pick))
+        self._running.pop(_key(pick), None)
 
     def propose(self, *, hurry: bool = False) -> Candidate | None:
         """None when there seems to be nothing left to try. In a hurry, a model that is not yet loaded stays so."""
-        return next(filter(None, map(self.claim, self._picks(hurry))), None)
+        return self._first_new(self._seeds) or self._most_promising(hurry) or self._first_new(self._guesses())
 
-    def _picks(self, hurry: bool) -> Iterator[Pick]:
-        for seed in self._seeds:  # noqa: UP028 (`yield from` would close them along with this generator)
-            yield seed
-        if len(self._results) >= _TRIALS_BEFORE_MODEL and (self._ranked_from or not hurry):
-            # Fitting takes time from the trials, so it waits for a tenth more to learn from.
-            if not self._ranked or len(self._results) > 1.1 * self._ranked_from:
-                self._ranked, self._ranked_from = self._rank(), len(self._results)
-            while self._ranked:
-                yield self._ranked.pop()
+    def _first_new(self, picks: Iterator[Pick]) -> Candidate | None:
+        return next(filter(None, map(self.claim, picks)), None)
+
+    def _most_promising(self, hurry: bool) -> Candidate | None:
+        count = len(self._results)
+        if count < _TRIALS_BEFORE_MODEL or hurry and self._forecast is None:
+            return None
+        if self._forecast is None or count >= self._refit_after:
+            # Fitting takes time from the trials, so it waits for more to learn from.
+            self._forecast, self._refit_after = self._new_forecast(), 1.05 * count + 2
+        while self._forecast:
+            if candidate := self.claim(self._forecast.pop()):
+                self._forecast.assume_tried(candidate.pick)
+                return candidate
+        return None
+
+    def _guesses(self) -> Iterator[Pick]:
+        parents = self._parents()
         for _ in range(_ATTEMPTS // 10):
-            yield self._mutant(self._parents())
+            yield self._mutant(parents)
         for _ in range(_ATTEMPTS):
             yield self.stranger()
 
@@ -125,18 +137,17 @@ class Search:
             (choices[name],) = self._random.choices(others, odds)
         return Pick(parent.sketch, choices)
 
-    def _rank(self) -> list[Pick]:
-        """Untried picks, the most promising last."""
-        parents = self._parents()
+    def _new_forecast(self) -> Forecast:
+        parents, tiles = self._parents(), self._model.good_tiles
         pool = [self._mutant(parents) for _ in range(_MUTANTS)]
-        tiled = [pick for pick in [*parents, *self._defaults] if self._model.tile_choices[pick.sketch]]
-        pool += [self._retiled(self._random.choice(tiled)) for _ in range(_RETILED if tiled else 0)]
+        pool += [self._retiled(parents, tile) for tile in self._random.sample(tiles, min(len(tiles), _RETILED))]
         pool += [self.stranger() for _ in range(_STRANGERS)]
-        fresh = list({key: pick for pick in pool if (key := _key(pick)) not in self._considered}.values())
-        return self._model.ranked(fresh, self._results, self._random.randrange(2**31))
+        fresh = {key: pick for pick in pool if (key := _key(pick)) not in self._considered}
+        return self._model.forecast(list(fresh.values()), self._results, list(self._running.values()))
 
-    def _retiled(self, parent: Pick) -> Pick:
-        """The same loops around another tile. Good tiles lie far apart, and the estimates can tell which are good."""
-        space = self._sketches[parent.sketch].space
-        names = [name for name in self._model.tile_choices[parent.sketch] if self._random.random() < 0.6]
-        return Pick(parent.sketch, {**parent.choices, **{name: self._random.choice(space[name]) for name in names}})
+    def _retiled(self, parents: Sequence[Pick], tile: Pick) -> Pick:
+        """The best loops around another tile. Good tiles lie too far apart for small changes to reach them."""
+        parent = self._random.choice([each for each in parents if each.sketch == tile.sketch] or parents)
+        sketch = self._sketches[tile.sketch]
+        loops = {name: value for name, value in parent.choices.items() if value in sketch.space.get(name, ())}
+        return Pick(tile.sketch, {**sketch.default, **loops, **tile.choices})

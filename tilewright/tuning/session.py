@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tilewright.dsl.errors import Error
 from tilewright.schedules.directives import StageDirectives
+from tilewright.tuning.cost_model import load_libraries
 from tilewright.tuning.problem import FAULTS, Job, Outcome
 from tilewright.tuning.progress import Progress
 from tilewright.tuning.reproducer import write_reproducer
@@ -26,7 +27,7 @@ from tilewright.tuning.turns import Turn
 
 _TICK_SECONDS = 0.2
 _PLAY_OFF_SHARE, _PLAY_OFF_LEAST, _PLAY_OFF_MOST = 0.04, 0.25, 4.0
-_GRACE_SECONDS = 1.0  # past the budget, for a play-off that has begun
+_GRACE_SHARE, _GRACE_LEAST = 0.04, 1.0  # past the budget, for a play-off that has begun
 _HURRY_SECONDS = 6.0
 _INTERRUPTED_SECONDS = 10.0
 _REPORTS_PER_TASK = 3
@@ -50,6 +51,9 @@ class Session:
         self._results: dict[Task, Result] = {}
         share = _PLAY_OFF_SHARE * budget / len(tasks)
         self._play_off_seconds = min(max(share, _PLAY_OFF_LEAST), _PLAY_OFF_MOST)
+        self._grace = max(_GRACE_SHARE * budget, _GRACE_LEAST)
+        # At first all workers but one wait for the reference, which leaves a core for this.
+        self._chores = [load_libraries] if budget > 2 * _HURRY_SECONDS else []
         self._threads = ThreadPoolExecutor(len(site.stations))
         self.interrupted = False
 
@@ -63,7 +67,7 @@ class Session:
         try:
             self._phase(lambda: self._next_trial(search_end()), search_end)
             end = time.monotonic() + _INTERRUPTED_SECONDS + deadline - search_end()
-            end = end if self.interrupted else deadline + _GRACE_SECONDS
+            end = end if self.interrupted else deadline + self._grace
             queue: list[_Errand] = []
             queue += [errand for task in self._tasks if (errand := self._play_off(task, queue))]
             self._phase(lambda: queue.pop(0) if queue else None, lambda: end)
@@ -88,7 +92,8 @@ class Session:
         # Stages that were tuned apart are compiled together for the play-off, which leaves that kernel in the cache.
         compiles = uncompiled + compiles_after if task.finalists else 1
         runs = 14 * sum(each.outcome.seconds for each in [*task.incumbents, *task.finalists])
-        return max(self._play_off_seconds, runs) + 0.15 + task.compile_seconds * compiles
+        slowest = max([task.compile_seconds, *[each.outcome.compile_seconds for each in task.finalists]])
+        return max(self._play_off_seconds, runs) + 0.15 + slowest * compiles
 
     def _resume(self) -> None:
         for task, unit in self._units():
@@ -114,6 +119,8 @@ class Session:
                         future = self._threads.submit(station.run, errand.task.parcel, errand.job)
                         self._running[future] = station, errand, time.monotonic()
                     self._progress.refresh()
+                    if self._running and self._chores:
+                        self._chores.pop()()
                 if not self._running:
                     break
                 wait(self._running, _TICK_SECONDS, FIRST_COMPLETED)

@@ -30,7 +30,7 @@ from tilewright.tuning.turns import Turn, is_gpu
 # A new interpreter that imports no `__main__`: the user's script needs no guard, and OpenCL survives no fork.
 WORKER_COMMAND = ("-P", "-m", "tilewright.tuning.worker")
 _MOST_WORKERS = 12
-_SLICE_SECONDS = 0.015
+_SLICE_SECONDS = 0.005
 _BRIEF_SECONDS = 0.5
 _LONGEST_RUN_SECONDS = 15.0
 _RUN_SECONDS = 3.0  # beyond what the kernel's own time explains
@@ -175,7 +175,8 @@ class LocalStation:
                 self._ask("check", limit=run_limit, shared=None if on_gpu else shared)
             with self._turn(alone=True, patience=patience):
                 self._ask("time", limit=run_limit and run_limit + job.seconds)
-                outcomes: list[Outcome] = self._ask("finish")
+            with self._turn(alone=False, patience=patience) as shared:
+                outcomes: list[Outcome] = self._ask("finish", shared=None if on_gpu else shared)
                 return outcomes
         except _Failed as failure:
             return [failure.args[0]] * count

@@ -29,10 +29,12 @@ from tilewright.tuning.measure import typical_sizes
 from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, Yardstick, pack_problem
 from tilewright.tuning.search import Search
 
-TRIAL_SECONDS = 0.03
+TRIAL_SECONDS = 0.25  # at most, for a candidate that keeps up with the best
 _SLOW_COMPILE = 8  # times the usual
 _LEAST_COMPILE_LIMIT, _FIRST_COMPILE_LIMIT = 5.0, 60.0
-_USEFUL_YARDSTICK = 5  # times the best; a slower one would take up most of a trial
+# The machine's moods affect similar schedules alike, so the yardstick follows the best. It does so only for a gain
+# that no fluke explains, since each change passes its error on to all later trials.
+_NEW_YARDSTICK = 0.88
 _NEIGHBOURS = 3
 _FINALISTS = 5
 _STAGE_GAIN = 0.97  # a stage that was timed alone leaves its starting point only for a gain that is more than noise
@@ -70,6 +72,7 @@ class Unit:
     running: int = 0
     exhausted: bool = False
     pace: float | None = None  # the time that the default schedule is taken to have; all others are scaled to it
+    leader: Yardstick | None = None  # takes over from the default schedule as the yardstick
 
     @property
     def name(self) -> str:
@@ -86,8 +89,7 @@ class Unit:
             max(_SLOW_COMPILE * statistics.median(compiles), _LEAST_COMPILE_LIMIT) if compiles else _FIRST_COMPILE_LIMIT
         )
         default = self.search.directives(self.search.default)
-        is_useful = self.pace is None or self.pace < _USEFUL_YARDSTICK * self.best
-        yardstick = Yardstick(default, self.pace) if default and default != directives and is_useful else None
+        yardstick = self.leader or (Yardstick(default, self.pace) if default and default != directives else None)
         to_beat = credible_best([outcome.seconds for _, outcome in self.trials])
         return Job(self.stage, (directives,), TRIAL_SECONDS, to_beat, limit, yardstick)
 
@@ -102,6 +104,9 @@ class Unit:
         """`outcome` has been scaled."""
         if pick == self.search.default:
             self.pace = outcome.seconds
+        standard = self.leader.seconds if self.leader else self.pace
+        if standard and outcome.seconds < _NEW_YARDSTICK * standard and (directives := self.search.directives(pick)):
+            self.leader = Yardstick(directives, outcome.seconds)
         self.trials.append((pick, outcome))
         self.search.learn(pick, outcome.seconds)
 

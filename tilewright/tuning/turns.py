@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from tilewright.runtime.targets import OpenClTarget, Target
 
-_POLL_SECONDS = 0.004
+_POLL_SECONDS = 0.002
 _PATIENCE_SECONDS = 30.0  # then the holder is taken to be suspended
 
 

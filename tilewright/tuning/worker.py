@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import itertools
 import os
 import shutil
 import signal
@@ -34,13 +35,12 @@ from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning import roofline
 from tilewright.tuning.exam import Exam
 from tilewright.tuning.isolate import as_program, isolate
-from tilewright.tuning.measure import TURN_SECONDS, Stopwatch, in_turns
+from tilewright.tuning.measure import LEAST_ROUNDS, Stopwatch, in_turns, running_times
 from tilewright.tuning.problem import DROPPED, Job, Outcome, Parcel, Problem, unpack_problem
 
-# Within so many times the best so far, a candidate is timed afresh for so many times as long. A lucky first timing
-# would otherwise lead the search astray.
-_CLOSER_LOOKS = (1.5, 1), (1.02, 5)
-_CONTENDER = 1.2
+_HOPELESS = 0.5  # a candidate that trails the best by this much is dropped after one round, and by less after more
+_MOST_ROUNDS = 16
+_CONTENDER = 1.08
 _EXAMS_IN_MEMORY = 4
 _PR_SET_PDEATHSIG = 1
 
@@ -52,7 +52,7 @@ class _Subject:
     problem: Problem
     program: Program
     part: Graph | None
-    yardstick: Kernel | None = None
+    yardstick: tuple[StageDirectives, Kernel] | None = None
 
     def build(self, target: Target, directives: StageDirectives, cache: bool) -> Kernel:
         if self.part:
@@ -120,10 +120,11 @@ class Worker:
                 )
                 prepare(self._kernels[position])
                 self._outcomes[position] = Outcome("ok", compile_seconds=time.perf_counter() - start)
-        if self._job.yardstick and not self._subject.yardstick:  # last, when another worker may have cached it
-            kernel = self._subject.build(self._target, self._job.yardstick.directives, cache=True)
+        wanted, ready = self._job.yardstick, self._subject.yardstick
+        if wanted and not (ready and ready[0] == wanted.directives):  # last, when another worker may have cached it
+            kernel = self._subject.build(self._target, wanted.directives, cache=True)
             self._exam.stopwatch(kernel).sample()
-            self._subject.yardstick = kernel
+            self._subject.yardstick = wanted.directives, kernel
 
     def check(self) -> None:
         for position, kernel in list(self._kernels.items()):
@@ -134,17 +135,18 @@ class Worker:
     def _score(self, candidate: Stopwatch) -> tuple[float, float | None]:
         """Its seconds, and the yardstick's if they are not yet accounted for."""
         job, yardstick = self._job, self._subject.yardstick
-        watches = [candidate, self._exam.stopwatch(yardstick)] if job.yardstick and yardstick else [candidate]
-        known = job.yardstick and job.yardstick.seconds
+        watches = [candidate, self._exam.stopwatch(yardstick[1])] if job.yardstick and yardstick else [candidate]
+        known, end = job.yardstick and job.yardstick.seconds, time.perf_counter() + job.seconds
 
         def scaled(own: float, beside: float | None = None) -> tuple[float, float | None]:
             return (own / beside * known, None) if beside and known else (own, beside)
 
-        score = scaled(*[min(watch.samples(TURN_SECONDS)) for watch in watches])
-        for limit, length in _CLOSER_LOOKS:
-            if score[0] <= limit * job.to_beat:
-                score = scaled(*in_turns(watches, length * job.seconds))
-        return score
+        def is_settled(seconds: float, rounds: int) -> bool:
+            is_late = rounds >= LEAST_ROUNDS and time.perf_counter() > end
+            return seconds > (1 + _HOPELESS / rounds**1.5) * job.to_beat or rounds == _MOST_ROUNDS or is_late
+
+        scores = enumerate(itertools.starmap(scaled, running_times(watches)), start=1)
+        return next(score for rounds, score in scores if is_settled(score[0], rounds))
 
     def time(self) -> None:
         watches = [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
