@@ -159,6 +159,9 @@ class Session:
             if task.unmeasured:
                 return self._rival_errand(task, task.unmeasured.pop(0))
         left = end - time.monotonic()
+        # A trial that is cut short may take its worker with it, and the play-off needs one that is ready.
+        if len(self._durations) > len(self._site.stations) and left < statistics.median(self._durations):
+            return None
         if self._postponed:
             return self._trial_errand(*self._postponed.pop())
         for task, unit in sorted(self._units(), key=self._urgency(), reverse=True):
