@@ -44,12 +44,20 @@ class Access:
         gathers = len(self._bases) > 1
         return self._bases[lane * gathers], self._address.displacement + (0 if gathers else lane)
 
-    def _pointer(self, lane: int) -> str:
+    def _split_place(self, lane: int) -> tuple[str, int]:
+        """A displacement that is added to the pointer costs no instruction, but the base alone may lie outside the
+        array. A compiler that knows the array's size takes that for impossible, and may drop the access."""
         base, displacement = self._place(lane)
+        if displacement and not base.isdecimal() and self._address.buffer.memory in ("private", "local"):
+            return f"({base} + {displacement})", 0
+        return base, displacement
+
+    def _pointer(self, lane: int) -> str:
+        base, displacement = self._split_place(lane)
         return f"{self._start} + {base}" + (f" + {displacement}" if displacement else "")
 
     def _element(self, lane: int) -> str:
-        base, displacement = self._place(lane)
+        base, displacement = self._split_place(lane)
         if base.isdecimal():
             return f"{self._start}[{int(base) + displacement}]"
         return f"({self._start} + {base})[{displacement}]" if displacement else f"{self._start}[{base}]"
