@@ -37,9 +37,9 @@ _TRIALS_PER_FLUKE = 40
 
 
 def credible_best(times: Sequence[float]) -> float:
-    """The least time, or among many trials the second or third least, since one of so many may be a fluke."""
+    """The least time, except that of every forty trials one is taken for a fluke."""
     working = sorted(seconds for seconds in times if seconds < math.inf)
-    return working[min(len(working) // _TRIALS_PER_FLUKE, 2)] if working else math.inf
+    return working[len(working) // _TRIALS_PER_FLUKE] if working else math.inf
 
 
 def _encodings(values: Sequence[int | str], weight: float | None) -> dict[int | str, _Floats]:

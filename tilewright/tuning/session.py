@@ -28,6 +28,7 @@ from tilewright.tuning.turns import Turn
 _TICK_SECONDS = 0.2
 _PLAY_OFF_SHARE, _PLAY_OFF_LEAST, _PLAY_OFF_MOST = 0.04, 0.25, 4.0
 _GRACE_SHARE, _GRACE_LEAST = 0.04, 1.0  # past the budget, for a play-off that has begun
+_HEAT_CALLS = 16  # of each kernel
 _HURRY_SECONDS = 6.0
 _INTERRUPTED_SECONDS = 10.0
 _REPORTS_PER_TASK = 3
@@ -88,11 +89,11 @@ class Session:
 
     def _reserve(self, task: Task, compiles_after: int) -> float:
         """The seconds that `task` needs once the search is over."""
-        uncompiled = sum(each.outcome.kernel is None for each in task.finalists)
+        best = [*task.qualified, *task.finalists]
         # Stages that were tuned apart are compiled together for the play-off, which leaves that kernel in the cache.
-        compiles = uncompiled + compiles_after if task.finalists else 1
-        runs = 14 * sum(each.outcome.seconds for each in [*task.incumbents, *task.finalists])
-        slowest = max([task.compile_seconds, *[each.outcome.compile_seconds for each in task.finalists]])
+        compiles = sum(each.outcome.kernel is None for each in best) + compiles_after if best else 1
+        runs = 14 * sum(each.outcome.seconds for each in [*task.incumbents, *best])
+        slowest = max([task.compile_seconds, *[each.outcome.compile_seconds for each in best]])
         return max(self._play_off_seconds, runs) + 0.15 + slowest * compiles
 
     def _resume(self) -> None:
@@ -160,8 +161,12 @@ class Session:
                 return self._rival_errand(task, task.unmeasured.pop(0))
         left = end - time.monotonic()
         # A trial that is cut short may take its worker with it, and the play-off needs one that is ready.
-        if len(self._durations) > len(self._site.stations) and left < statistics.median(self._durations):
+        usual = self._durations[len(self._site.stations) :]  # each station's first includes its start
+        if usual and left < min(statistics.median(usual), 2 * self._grace):
             return None
+        for task in self._tasks:
+            if left > _HURRY_SECONDS and (entrants := task.next_heat()):
+                return self._heat_errand(task, entrants)
         if self._postponed:
             return self._trial_errand(*self._postponed.pop())
         for task, unit in sorted(self._units(), key=self._urgency(), reverse=True):
@@ -253,13 +258,32 @@ class Session:
             return None
         trials = [*task.unmeasured, *trials]
 
-        def done(outcomes: list[Outcome], spent: float) -> None:
-            for trial, outcome in zip(trials, outcomes, strict=True):
-                self._report_fault(task, None, trial.directives, outcome)
-            timed = [trial._replace(outcome=outcome) for trial, outcome in zip(trials, outcomes, strict=True)]
+        def done(timed: list[Trial]) -> None:
             self._results[task] = result_of(task, self._site.hardware, timed)
 
         seconds = _PLAY_OFF_LEAST if self.interrupted else self._play_off_seconds
-        job = Job(None, tuple(trial.outcome.kernel or trial.directives for trial in trials), seconds)
-        errand = _Errand(task, job, done, lambda: queue.append(errand))
+        errand: _Errand = self._race(task, trials, seconds, done, lambda: queue.append(errand))
         return errand
+
+    def _heat_errand(self, task: Task, entrants: list[Trial]) -> _Errand:
+        seconds = max(_PLAY_OFF_LEAST, _HEAT_CALLS * sum(each.outcome.seconds for each in entrants))
+        return self._race(task, entrants, seconds, lambda timed: task.end_heat(entrants, timed), lambda: None)
+
+    def _race(
+        self,
+        task: Task,
+        trials: list[Trial],
+        seconds: float,
+        then: Callable[[list[Trial]], None],
+        undo: Callable[[], None],
+    ) -> _Errand:
+        def done(outcomes: list[Outcome], spent: float) -> None:
+            timed = []
+            for trial, outcome in zip(trials, outcomes, strict=True):
+                self._report_fault(task, None, trial.directives, outcome)
+                compile_seconds = max(trial.outcome.compile_seconds, outcome.compile_seconds)
+                timed.append(trial._replace(outcome=replace(outcome, compile_seconds=compile_seconds)))
+            then(timed)
+
+        job = Job(None, tuple(trial.outcome.kernel or trial.directives for trial in trials), seconds)
+        return _Errand(task, job, done, undo)

@@ -32,11 +32,11 @@ from tilewright.tuning.search import Search
 TRIAL_SECONDS = 0.25  # at most, for a candidate that keeps up with the best
 _SLOW_COMPILE = 8  # times the usual
 _LEAST_COMPILE_LIMIT, _FIRST_COMPILE_LIMIT = 5.0, 60.0
-# The machine's moods affect similar schedules alike, so the yardstick follows the best. It does so only for a gain
-# that no fluke explains, since each change passes its error on to all later trials.
-_NEW_YARDSTICK = 0.88
+# A slow yardstick takes up most of a trial. Each change passes its error on, so it takes a gain that no fluke explains.
+_NEW_YARDSTICK = 0.5
 _NEIGHBOURS = 3
-_FINALISTS = 5
+_FINALISTS, _QUALIFIED = 4, 2
+_TRIALS_PER_HEAT = 30
 _STAGE_GAIN = 0.97  # a stage that was timed alone leaves its starting point only for a gain that is more than noise
 
 
@@ -111,6 +111,10 @@ class Unit:
         self.search.learn(pick, outcome.seconds)
 
 
+def _fastest(trials: list[Trial], count: int) -> list[Trial]:
+    return sorted(trials, key=lambda each: each.outcome.seconds)[:count]
+
+
 def _numbers(match: Match) -> list[float]:
     return [
         math.log1p(int(n)) for n in re.findall(r"\d+", " ".join([*match.inputs, *match.constants, match.attributes]))
@@ -147,7 +151,10 @@ class Task:
         self.units = self._units(roots, list(self._neighbours(output)), seed)
         self.unmeasured = list(self._rivals(schedule, output))
         self.incumbents: list[Trial] = []
-        self.finalists: list[Trial] = []
+        # The best of a thousand trials is mostly the luckiest, so the best of each stretch have to win a heat as well.
+        self.finalists: list[Trial] = []  # since the last heat
+        self.qualified: list[Trial] = []  # in the last heat
+        self._since_heat = 0
         self.fallback = self.unmeasured[0]  # what stays if nothing can be measured
         self.compile_seconds = 0.0  # of the whole op
 
@@ -209,13 +216,26 @@ class Task:
     def keep(self, trial: Trial) -> None:
         """Remember a trial of the whole op, if it is one of the best."""
         self.compile_seconds = self.compile_seconds or trial.outcome.compile_seconds
-        if trial.outcome.status == "ok":
-            self.finalists = sorted([*self.finalists, trial], key=lambda each: each.outcome.seconds)[:_FINALISTS]
+        self._since_heat += 1
+        if trial.outcome.status == "ok" and (trial.outcome.kernel or not self.qualified):
+            self.finalists = _fastest([*self.finalists, trial], _FINALISTS)
+
+    def next_heat(self) -> list[Trial]:
+        """Those that are due to be timed against each other, if any are."""
+        if self._since_heat < _TRIALS_PER_HEAT or len(self.qualified) + len(self.finalists) <= _QUALIFIED:
+            return []
+        self._since_heat = 0
+        return [*self.qualified, *self.finalists]
+
+    def end_heat(self, entrants: list[Trial], timed: list[Trial]) -> None:
+        if qualified := _fastest([each for each in timed if each.outcome.status == "ok"], _QUALIFIED):
+            self.qualified = qualified
+            self.finalists = [each for each in self.finalists if each not in entrants]
 
     def challengers(self) -> list[Trial]:
         """What goes into the play-off against the incumbents."""
         if self.units and self.units[0].stage is None:
-            found = self.finalists
+            found = [*self.qualified, *self.finalists]
         else:
             picks = {unit.name: self._best_pick(unit) for unit in self.units}
             found = [Trial(self.merged(picks), picks, Outcome("ok"))]

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import gc
-import itertools
+import math
 import os
 import shutil
 import signal
@@ -40,6 +40,7 @@ from tilewright.tuning.problem import DROPPED, Job, Outcome, Parcel, Problem, un
 
 _HOPELESS = 0.5  # a candidate that trails the best by this much is dropped after one round, and by less after more
 _MOST_ROUNDS = 16
+_SURPRISE = 0.95  # times the best; such a time has to be repeated, since a lucky one would lead the search astray
 _CONTENDER = 1.08
 _EXAMS_IN_MEMORY = 4
 _PR_SET_PDEATHSIG = 1
@@ -136,17 +137,21 @@ class Worker:
         """Its seconds, and the yardstick's if they are not yet accounted for."""
         job, yardstick = self._job, self._subject.yardstick
         watches = [candidate, self._exam.stopwatch(yardstick[1])] if job.yardstick and yardstick else [candidate]
-        known, end = job.yardstick and job.yardstick.seconds, time.perf_counter() + job.seconds
+        known = job.yardstick and job.yardstick.seconds
 
         def scaled(own: float, beside: float | None = None) -> tuple[float, float | None]:
             return (own / beside * known, None) if beside and known else (own, beside)
 
-        def is_settled(seconds: float, rounds: int) -> bool:
-            is_late = rounds >= LEAST_ROUNDS and time.perf_counter() > end
-            return seconds > (1 + _HOPELESS / rounds**1.5) * job.to_beat or rounds == _MOST_ROUNDS or is_late
+        def race() -> tuple[float, float | None]:
+            end = time.perf_counter() + job.seconds
+            for rounds, times in enumerate(running_times(watches), start=1):
+                score, is_late = scaled(*times), rounds >= LEAST_ROUNDS and time.perf_counter() > end
+                if score[0] > (1 + _HOPELESS / rounds**1.5) * job.to_beat or rounds == _MOST_ROUNDS or is_late:
+                    break
+            return score
 
-        scores = enumerate(itertools.starmap(scaled, running_times(watches)), start=1)
-        return next(score for rounds, score in scores if is_settled(score[0], rounds))
+        score = race()
+        return max(score, race(), key=lambda each: each[0]) if score[0] < _SURPRISE * job.to_beat < math.inf else score
 
     def time(self) -> None:
         watches = [self._exam.stopwatch(kernel) for kernel in self._kernels.values()]
