@@ -236,6 +236,18 @@ FOUND = [
 ]
 
 
+def test_no_pointer_leaves_a_private_array(opencl):
+    """`(copy + t)[24]` with a negative t is undefined, and NVIDIA's compiler drops such a load."""
+    source = """def fuzzed(x):
+        copy = tw.compute((16,), lambda k: x[k] * 2, name="copy")
+        return tw.compute((4,), lambda i: tw.sum(lambda r: copy[15 - 3 * i - r] + copy[r * r], 4))"""
+    stages = 'stages.out = [{ bind = "i", to = "item" }]\nstages.copy = [{ compute_at = "out.i" }]'
+    case = Case(source, [((16,), "float32", False)], stages=stages, target="opencl")
+    text = compiled(case, traced(case)[0])[0].source("opencl")
+    assert re.search(r"copy_\d+\[\(t_\d+ \+ 15\)\]", text) and not re.search(r"\(copy_\d+ \+", text)
+    check(case)
+
+
 @pytest.mark.parametrize("case", FOUND)
 def test_found(case, request):
     if case.target == "opencl":

@@ -33,14 +33,14 @@ from tilewright.tuning.api import Options, tune_workloads
 from tilewright.tuning.exam import Exam
 from tilewright.tuning.isolate import as_program, isolate
 from tilewright.tuning.measure import in_turns
-from tilewright.tuning.problem import DROPPED, Outcome, Problem, pack_problem, unpack_problem
+from tilewright.tuning.problem import DROPPED, Job, Outcome, Problem, pack_problem, unpack_problem
 from tilewright.tuning.report import byte_count, operation_count
 from tilewright.tuning.reproducer import write_reproducer
 from tilewright.tuning.result import result_of
 from tilewright.tuning.search import Search
 from tilewright.tuning.task import Task, Trial, Workload
 from tilewright.tuning.turns import Turn
-from tilewright.tuning.worker import _answer
+from tilewright.tuning.worker import Worker, _answer
 
 ROOT = Path(__file__).parent.parent
 CPU = resolve_target("cpu")
@@ -183,6 +183,36 @@ def test_only_a_clear_win_in_the_play_off_replaces_what_the_user_had():
     assert result_of(task, "", []).winner is had
 
 
+def test_the_winner_of_a_heat_outlasts_luckier_trials():
+    task = task_of(program_of(window_sum, tw.spec(64)))
+
+    def trial(number, seconds):
+        return Trial({"out": (Split("i", number),)}, {}, Outcome("ok", seconds, kernel=b"code"))
+
+    for number in range(1, 31):
+        assert not task.next_heat()
+        task.keep(trial(number, 1 + number / 100))
+    entrants = task.next_heat()
+    assert [each.outcome.seconds for each in entrants] == [1.01, 1.02, 1.03, 1.04] and not task.next_heat()
+    outcomes = Outcome("ok", 1.3), Outcome("wrong"), Outcome("ok", 1.2), Outcome("ok", 1.1)
+    task.end_heat(entrants, [each._replace(outcome=new) for each, new in zip(entrants, outcomes, strict=True)])
+    for number in range(31, 41):
+        task.keep(trial(number, number / 100))
+    assert [each.directives["out"][0].by for each in task.challengers()] == [4, 3, 31, 32, 33, 34]
+
+
+@pytest.mark.parametrize(
+    ("times", "score", "rounds"),
+    [([2.0] * 99, 2.0, 1), ([1.1] * 99, 1.1, 3), ([1.0] * 99, 1.0, 16), ([0.5] * 16 + [1.0] * 99, 1.0, 32)],
+    ids=["hopeless", "behind", "level", "lucky"],
+)
+def test_a_candidate_is_timed_for_as_long_as_it_may_win(times, score, rounds):
+    worker, clock = Worker("cpu", None), iter(times)
+    worker._job, worker._subject = Job(None, (), seconds=60, to_beat=1.0), mock.Mock(yardstick=None)
+    watch = mock.Mock(samples=mock.Mock(side_effect=lambda seconds: [next(clock)]))
+    assert worker._score(watch) == (pytest.approx(score), None) and watch.samples.call_count == rounds
+
+
 def test_a_timing_runs_alone():
     inside, seen = [], []
 
@@ -224,6 +254,10 @@ def test_times_are_scaled_to_one_pace_of_the_machine():
     slow_spell = unit.scaled(default.pick, Outcome("ok", 8.0))
     unit.record(default.pick, slow_spell)
     assert slow_spell.seconds == 4 and unit.job(other.directives).yardstick == (default.directives, 4)
+    unit.record(other.pick, Outcome("ok", 3.0))
+    assert unit.job({}).yardstick == (default.directives, 4)
+    unit.record(other.pick, Outcome("ok", 1.5))
+    assert unit.job({}).yardstick == (other.directives, 1.5)
 
 
 def test_a_damaged_trial_store_is_reported_and_done_without():
