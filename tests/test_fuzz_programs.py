@@ -1,6 +1,7 @@
 """A seeded slice of the fuzzer, and the smallest programs that ever went wrong."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, reject
@@ -10,6 +11,7 @@ from tests.fuzz.case import Case, Invalid, check, compiled, draw_op, draw_schedu
 from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.seeded import seeded
 from tests.support import need
+from tilewright.compiler import compile_program
 from tilewright.runtime.targets import resolve_target
 
 
@@ -234,6 +236,18 @@ FOUND = [
         scheduler="directives",
     ),
 ]
+
+
+@pytest.mark.parametrize(("length", "is_hidden"), [("n", True), (512, False)])
+def test_nvidia_cannot_see_where_a_branching_loop_starts(opencl, length, is_hidden):
+    """Its optimiser crashes on `for (r = 0; r < n; r++) if (r == i)` around a guarded load."""
+    source = """def fuzzed(x, y):
+        return tw.compute((9,), lambda i: tw.sum(lambda r: tw.where(r == i, x.get((i - 1,), 0), 0), y.shape[0]))"""
+    case = Case(source, [((7,), "float32", False), ((length,), "float32", False)], {"n": 11}, target="opencl")
+    program, inputs = traced(case)
+    kernel = compile_program(program, replace(case.hardware, nvidia_capability=90), {}, "test")
+    assert bool(re.search(r"for \([^;]*get_global_offset", kernel.source("opencl"))) == is_hidden
+    assert kernel(*inputs).tolist() == pytest.approx([0, *inputs[0], 0], nan_ok=True)
 
 
 def test_no_pointer_leaves_a_private_array(opencl):

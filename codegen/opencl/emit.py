@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from tilewright.codegen import ir
+from tilewright.codegen.opencl import nvidia
 from tilewright.codegen.opencl.memory import Access
 from tilewright.codegen.opencl.values import PREAMBLES, Writer, identifier, is_call
 from tilewright.codegen.unwritten import arrays_to_clear
@@ -94,7 +95,10 @@ class _Kernel(Writer):
                 self._access(address, value.lanes, mask).store(lanes)
             case ir.For(counter, start, stop, body):
                 name, first, last = self.fresh(counter.name), self.scalar(start), self.scalar(stop)
-                with self.braces(f"for ({self.type_of(counter.dtype)} {name} = {first}; {name} < {last}; {name}++)"):
+                kind = self.type_of(counter.dtype)
+                if self.target.nvidia_capability and nvidia.hides_start(statement):
+                    first = nvidia.hidden(first, kind)
+                with self.braces(f"for ({kind} {name} = {first}; {name} < {last}; {name}++)"):
                     self.values[counter] = [name]
                     self._statements(body)
             case ir.If(cond, then, otherwise):

@@ -1,12 +1,13 @@
 """What NVIDIA's compiler must not see through. A value combined with a zero known only at run time is opaque to it.
 
 On an H200 it drops the sign in `max(max(a, -b), -c)` and in `(-a >> 1) + b`, does not wrap the negation of the least
-int16, and takes a 0.0 / 0.0 that it has worked out for equal to itself.
+int16, and takes a 0.0 / 0.0 that it has worked out for equal to itself. Its optimiser crashes on a loop from 0 to a
+run-time end, if a branch in it is taken for one value of the counter alone.
 """
 
 from __future__ import annotations
 
-from tilewright.codegen.ir import constant_lanes
+from tilewright.codegen.ir import For, If, Let, constant_lanes, fold, statements
 from tilewright.dsl.expr import Call, Cast, Select
 from tilewright.dsl.nodes import Expr
 
@@ -34,6 +35,19 @@ def hides_operand(node: Expr, position: int) -> bool:
     if node.op in ("add", "sub", "mul"):
         return node.dtype.itemsize == 2 and constant_lanes(node.args[position]) is not None
     return node.op in ("shr", "quot", "rem") and position == 0 and _subtracts(node.args[0])
+
+
+def hides_start(loop: For) -> bool:
+    """Any branch on the counter counts, since the driver finds the single value in inequalities too."""
+    if constant_lanes(loop.start) != [0] or constant_lanes(loop.stop) is not None:
+        return False
+    varies: dict[Expr, bool] = {loop.counter: True}
+    for each in statements(loop.body):
+        if isinstance(each, Let):
+            varies[each.target] = fold(each.value, varies, lambda _, operands: any(operands))
+        elif isinstance(each, If) and fold(each.cond, varies, lambda _, operands: any(operands)):
+            return True
+    return False
 
 
 def _subtracts(root: Expr) -> bool:
