@@ -3,15 +3,14 @@
 import ast
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support import ROOT
 from tilewright import ops
 
-ROOT = Path(__file__).parent.parent
 LAYERS = ["dsl", "runtime", "schedules", "codegen"]
 ORDINARY_WORDS = {"add", "sub", "mul", "div", "abs", "neg", "sum", "max", "min", "pad", "split", "cast", "where"}
 

@@ -6,13 +6,11 @@ import subprocess
 import sys
 import textwrap
 import zipfile
-from pathlib import Path
 
 import pytest
 
-from tests.support import need
+from tests.support import ROOT, need
 
-ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.slow
 
 

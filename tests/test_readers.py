@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tests.fuzz.seeded import seeded
-from tests.onnx_models import needs_onnx, parsed  # noqa: F401
+from tests.interop.onnx.models import needs_onnx, parsed  # noqa: F401
 from tilewright.cli.array_files import load_array
 from tilewright.cli.parsing import parse_tensor, parse_value
 from tilewright.cli.workload_file import read_workloads

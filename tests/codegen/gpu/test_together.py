@@ -1,0 +1,16 @@
+"""Reductions across a work-group."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+
+@pytest.mark.parametrize("items", [1, 64, 256])
+def test_a_maximum_across_a_work_group(items, opencl):
+    from tilewright.runtime.opencl.devices import all_devices
+
+    greatest = tw.op(lambda x: tw.max(lambda r: x[r], x.shape[0]))
+    schedule = tw.Schedule().split("r", items).reduce_across("r_inner")
+    for position in range(len(all_devices())):
+        assert greatest(-np.arange(1, 301, dtype=np.float32), schedule=schedule, target=f"opencl:{position}") == -1
