@@ -14,7 +14,7 @@ from benchmarks.timing import alternate
 from benchmarks.workloads import Array, Call, Row, agrees, aligned, call_of, data_of, from_layout
 from tilewright.runtime.kernel import artifact_of
 from tilewright.runtime.support import thread_count
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.tuning.roofline import copy_rate, fma_rate
 
 OURS = "Tilewright"

@@ -21,7 +21,7 @@ from benchmarks.workloads import aligned
 from tilewright.compiler import compile_program
 from tilewright.declare import program_of
 from tilewright.runtime.support import thread_count
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.lookup import DEFAULT_ORIGIN
 from tilewright.tuning.roofline import describe_hardware
 

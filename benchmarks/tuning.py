@@ -21,7 +21,7 @@ import tilewright as tw
 from benchmarks.workloads import Call, Row, call_of, data_of, listed_rows
 from tilewright.declare import program_of
 from tilewright.runtime.memory import aligned_copy
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning.measure import Stopwatch, in_turns

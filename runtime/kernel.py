@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.dsl.spec import Spec
 from tilewright.runtime.artifact import Artifact, CpuCode, Variant
-from tilewright.runtime.container import pack
+from tilewright.runtime.container import pack, unpack
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.sizes import GivenSizes, given_sizes
 
@@ -108,12 +109,19 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles and copies hold the bytes of a kernel file, since loaded code cannot move."""
-        from tilewright.runtime.kernel_file import from_bytes
-
         return from_bytes, (pack([variant_of(self)]),)
 
     def __repr__(self) -> str:
         return f"<kernel {self._artifact.signature} for {self.target}>"
+
+
+def kernel_of(variant: Variant) -> Kernel:
+    dense, strided = variant
+    return Kernel(dense, strided=(lambda: strided) if strided else None)
+
+
+def from_bytes(content: bytes) -> Kernel:
+    return kernel_of(unpack(io.BytesIO(content), "the pickled kernel")[0])
 
 
 def artifact_of(kernel: Kernel) -> Artifact:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Sequence
 
 from tilewright.dsl.errors import Error, user_line
 from tilewright.runtime.artifact import CpuCode, Variant
-from tilewright.runtime.container import pack, read_variants, unpack
+from tilewright.runtime.container import pack, read_variants
 from tilewright.runtime.files import write_atomically
-from tilewright.runtime.kernel import Kernel, artifact_of, prepare, variant_of
+from tilewright.runtime.kernel import Kernel, artifact_of, from_bytes, kernel_of, prepare, variant_of
 
-__all__ = ["load"]
+__all__ = ["from_bytes", "load"]  # pickles made by release 0.1.0 look for `from_bytes` here
 
 
 def save_variants(path: str | os.PathLike[str], kernels: Sequence[Kernel]) -> None:
@@ -22,15 +21,6 @@ def save_variants(path: str | os.PathLike[str], kernels: Sequence[Kernel]) -> No
         listed = "; ".join(map(str, signatures)) or "none"
         raise Error(f"a kernel file holds one op with one signature, but got {listed}")
     write_atomically(path, pack([variant_of(kernel) for kernel in kernels]))
-
-
-def _as_kernel(variant: Variant) -> Kernel:
-    dense, strided = variant
-    return Kernel(dense, strided=(lambda: strided) if strided else None)
-
-
-def from_bytes(content: bytes) -> Kernel:
-    return _as_kernel(unpack(io.BytesIO(content), "the pickled kernel")[0])
 
 
 def preference(variant: Variant) -> tuple[int, ...]:
@@ -55,7 +45,7 @@ def load(path: str | os.PathLike[str]) -> Kernel:
     """
     problems = []
     for variant in sorted(read_variants(path), key=preference, reverse=True):
-        kernel = _as_kernel(variant)
+        kernel = kernel_of(variant)
         try:
             prepare(kernel)
         except Error as error:

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from dataclasses import dataclass
 from typing import TypeAlias
-
-from tilewright.dsl.errors import Error, suggest
 
 CACHE_LINE = 64  # bytes
 
@@ -50,41 +46,3 @@ class OpenClTarget:
 
 
 Target: TypeAlias = CpuTarget | OpenClTarget
-
-
-def resolve_target(name: str) -> Target:
-    """The target that a user's `name` stands for. LLVM aborts on some unknown names, so none gets past here."""
-    if not isinstance(name, str):
-        raise Error(f'a target is a name such as "cpu" or "opencl", not {name!r}')
-    return _resolve(name.strip().lower())
-
-
-@functools.cache
-def _resolve(name: str) -> Target:
-    kind, _, detail = (part.strip() for part in name.partition(":"))
-    if kind == "opencl":
-        from tilewright.runtime.opencl.devices import describe_device, find_device, require_usable
-
-        device = find_device(detail)
-        require_usable(device)
-        return describe_device(device)
-    from tilewright.runtime.cpus import NAMED_CPUS, host_cpu
-
-    if name == "cpu":
-        return host_cpu()
-    spelled = kind.replace("_", "-").replace("arm64", "aarch64") + (f":{detail}" if detail else "")
-    if spelled not in NAMED_CPUS:
-        raise Error(f"unknown target {name!r}. {suggest(name, ['cpu', 'opencl', *NAMED_CPUS])}")
-    return NAMED_CPUS[spelled]
-
-
-def list_targets() -> list[Target]:
-    """This CPU, the OpenCL devices in the order that "opencl:<index>" counts them, then the named CPUs."""
-    from tilewright.runtime.cpus import NAMED_CPUS, host_cpu
-
-    devices: list[Target] = []
-    with contextlib.suppress(Error):
-        from tilewright.runtime.opencl.devices import all_devices, describe_device
-
-        devices += map(describe_device, all_devices())
-    return [host_cpu(), *devices, *NAMED_CPUS.values()]

@@ -15,7 +15,7 @@ def private_cache(tmp_path_factory):
 
 @functools.cache
 def opencl_problem():
-    from tilewright.runtime.targets import resolve_target
+    from tilewright.runtime.target_names import resolve_target
 
     try:
         resolve_target("opencl")

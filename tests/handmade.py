@@ -11,7 +11,8 @@ from tilewright.dsl.tensors import Requirement
 from tilewright.runtime.artifact import Artifact, CpuCode, Launch, OpenClCode, Signature
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.llvm import compile_ir
-from tilewright.runtime.targets import CpuTarget, resolve_target
+from tilewright.runtime.target_names import resolve_target
+from tilewright.runtime.targets import CpuTarget
 
 H, W = size_var("H").index, size_var("W").index
 GAIN = 3

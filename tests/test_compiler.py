@@ -11,7 +11,7 @@ from tests.running import assert_same
 from tilewright import compiler
 from tilewright.codegen import pipeline
 from tilewright.declare import program_of
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 
 X = np.arange(6, dtype=np.float32)
 

@@ -17,7 +17,7 @@ from tilewright.dsl.tensors import Program
 from tilewright.dsl.trace import trace
 from tilewright.runtime.arguments import as_host_array, is_device_array
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 
 _KEPT_KERNELS = 256

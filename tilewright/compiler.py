@@ -18,7 +18,8 @@ from tilewright.dsl.tensors import Program
 from tilewright.runtime import cache as disk_cache
 from tilewright.runtime.artifact import Artifact, Signature
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.targets import CpuTarget, Target, resolve_target
+from tilewright.runtime.target_names import resolve_target
+from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import Inline, Innermost, StageDirectives
 from tilewright.schedules.sketch import Sketch

@@ -19,7 +19,8 @@ from tilewright.runtime.arguments import as_host_array
 from tilewright.runtime.memory import HostArray, aligned_copy, is_dense
 from tilewright.runtime.opencl.devices import default_queue, describe_device, device_for, is_default_queue
 from tilewright.runtime.opencl.views import dense_strides, memory_of
-from tilewright.runtime.targets import OpenClTarget, resolve_target
+from tilewright.runtime.target_names import resolve_target
+from tilewright.runtime.targets import OpenClTarget
 
 __all__ = ["to_device"]
 

@@ -12,7 +12,7 @@ from benchmarks.generator import generated_rows
 from benchmarks.workloads import Call, agrees, call_of, data_of, listed_rows
 from tests.support import ROOT, need
 from tilewright.declare import program_of
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 from tilewright.schedules.file import read_schedules
 

@@ -21,7 +21,7 @@ from tilewright.dsl.expr import Call, Cast, cast, const
 from tilewright.dsl.index import ZERO, as_index
 from tilewright.runtime.cpus import why_not_runnable
 from tilewright.runtime.llvm import compile_ir, load_object
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

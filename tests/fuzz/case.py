@@ -20,7 +20,8 @@ from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
 from tilewright.runtime.kernel import prepare
-from tilewright.runtime.targets import CpuTarget, resolve_target
+from tilewright.runtime.target_names import resolve_target
+from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu import common
 from tilewright.schedules.file import format_schedule, parse_schedules
 

@@ -12,7 +12,7 @@ from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.seeded import seeded
 from tests.support import need
 from tilewright.compiler import compile_program
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 
 
 @pytest.mark.parametrize(

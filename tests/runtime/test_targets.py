@@ -12,7 +12,8 @@ import tilewright as tw
 from tilewright.runtime.cpus import NAMED_CPUS, host_cpu, why_not_runnable
 from tilewright.runtime.llvm import compile_ir, load_object
 from tilewright.runtime.opencl import devices
-from tilewright.runtime.targets import OpenClTarget, list_targets, resolve_target
+from tilewright.runtime.target_names import list_targets, resolve_target
+from tilewright.runtime.targets import OpenClTarget
 
 DOUBLE = """
 define void @double(ptr %at) {

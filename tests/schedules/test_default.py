@@ -11,7 +11,7 @@ from tilewright import ops
 from tilewright.compiler import compile_program, tunable
 from tilewright.declare import program_of
 from tilewright.runtime.kernel import artifact_of
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 
 RANDOM = np.random.default_rng(0)
 

@@ -7,7 +7,7 @@ import pytest
 import tilewright as tw
 from tests.schedules.files import BLUR, write
 from tilewright.declare import program_of
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 from tilewright.schedules.file import Entry
 from tilewright.schedules.update import write_entry

@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tilewright.compiler import tunable
 from tilewright.declare import program_of
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.directives import Split
 from tilewright.schedules.file import Pick
 from tilewright.schedules.sketch import Sketch

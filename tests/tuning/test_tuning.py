@@ -23,7 +23,7 @@ from tilewright.declare import program_of
 from tilewright.dsl import fingerprint
 from tilewright.dsl.reference import evaluate
 from tilewright.runtime.kernel import artifact_of
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import Split
 from tilewright.schedules.file import Entry, Pick, read_schedules

@@ -28,7 +28,8 @@ def _print_table(header: list[str], rows: list[list[str]]) -> None:
 
 def _targets() -> list[dict[str, Any]]:
     from tilewright.runtime.cpus import why_not_runnable
-    from tilewright.runtime.targets import CpuTarget, list_targets
+    from tilewright.runtime.target_names import list_targets
+    from tilewright.runtime.targets import CpuTarget
     from tilewright.tuning.roofline import describe_hardware
 
     found: list[dict[str, Any]] = []

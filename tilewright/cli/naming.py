@@ -46,7 +46,7 @@ class Named(NamedTuple):
     def compiled(self, targets: list[str], *, made_up_constants: bool) -> Compiled:
         from tilewright.cli.request import Request
         from tilewright.compiler import as_precision, compile_traced
-        from tilewright.runtime.targets import resolve_target
+        from tilewright.runtime.target_names import resolve_target
 
         resolved = dict.fromkeys(map(resolve_target, targets))
         request = Request.of(self.name, self.args, self.consts, self.sets)

@@ -19,7 +19,7 @@ from tilewright.declare import Op, definition_of, program_of
 from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.runtime.files import as_path, write_atomically
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.lookup import ScheduleArgument
 from tilewright.schedules.update import check_updatable, check_writable, write_entry
 from tilewright.tuning.cluster import cluster_site

@@ -30,7 +30,8 @@ from tilewright.runtime.container import pack
 from tilewright.runtime.kernel import Kernel, artifact_of, prepare
 from tilewright.runtime.kernel_file import from_bytes
 from tilewright.runtime.support import thread_count
-from tilewright.runtime.targets import Target, resolve_target
+from tilewright.runtime.target_names import resolve_target
+from tilewright.runtime.targets import Target
 from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning import roofline
 from tilewright.tuning.exam import Exam

@@ -18,7 +18,7 @@ from tests.running import assert_close
 from tests.support import ROOT, need
 from tilewright import compiler, ops
 from tilewright.declare import program_of
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 
 pytestmark = pytest.mark.usefixtures("opencl")

@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from tests.running import assert_same
 from tests.support import need
-from tilewright.runtime.targets import resolve_target
+from tilewright.runtime.target_names import resolve_target
 
 
 @pytest.mark.parametrize("name", ["cpu", "x86-64-v2", "x86-64-v3"])
