@@ -13,7 +13,7 @@ as uint8. After `legalise`, a `Call` is one of:
     and or xor not         integers and bool
     lt le eq ne            only ne holds for NaN
     neg div abs sqrt floor ceil rint, and fma (a * b + c, fused where that is fast)
-    exp log tanh erf sin cos pow fmod    only those that the target's own library serves
+    exp expm1 log log1p tanh erf erfc sin cos atan2 rsqrt pow fmod    only those that the target's own library serves
     mma                    NVIDIA's mma.sync on a warp's fragments: 4 lanes of totals, then those of both operands
     scale                  a * 2**b, for 16 lanes of float32 on AVX-512
 

@@ -63,7 +63,9 @@ class Legaliser:
         if not is_float(dtype):
             return _integer_call(op, *args)
         if op in FUNCTIONS and self._cpu and dtype == FLOAT32:
-            return FUNCTIONS[op](args[0], self._cpu)
+            return FUNCTIONS[op](*args, self._cpu)
+        if op == "rsqrt" and self._cpu:
+            return apply("div", 1, apply("sqrt", *args))
         return _float_call(op, *args)
 
     def _widen(self, half: Expr) -> Expr:
@@ -84,6 +86,8 @@ def _integer_call(op: str, *args: Expr) -> Expr:
             return _integer_divmod(*args)[op == "mod"]
         case "shl" | "shr":
             return _shift(op, *args)
+        case "pow":
+            return _integer_power(*args)
         case "maximum" | "minimum":
             return Call(op[:3], args)
         case "neg":
@@ -117,6 +121,19 @@ def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         quotient = choose(minus_one, _negated(a), choose(rounded_up, apply("sub", quotient, 1), quotient))
         rest = choose(rounded_up, apply("add", rest, b), rest)
     return choose(zero, 0, quotient), rest
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """By squaring, with a step for each bit. A negative power is truncated, so it is 0 unless the base is 1 or -1."""
+    signed = base.dtype.kind == "i"
+    result, square = like(base, 1), base
+    for bit in range(8 * base.dtype.itemsize - signed):
+        result = choose(apply("ne", apply("and", exponent, 1 << bit), 0), apply("mul", result, square), result)
+        square = apply("mul", square, square)
+    if not signed:
+        return result
+    vanishes = apply("and", apply("lt", exponent, 0), apply("and", apply("ne", base, 1), apply("ne", base, -1)))
+    return choose(vanishes, 0, result)
 
 
 def _shift(op: str, value: Expr, count: Expr) -> Expr:

@@ -59,6 +59,11 @@ def working_dtype(dtype: DType) -> DType:
     return dtype if dtype.itemsize >= 4 else FLOAT32 if is_float(dtype) else INT32
 
 
+def exact_integers(dtype: DType) -> int:
+    """A float dtype holds every integer up to this one."""
+    return 2 << int(np.finfo(dtype).nmant)
+
+
 def value_range(dtype: DType) -> tuple[int, int] | tuple[float, float]:
     """The least and greatest values, which for floats are the infinities."""
     if is_float(dtype):

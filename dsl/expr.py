@@ -92,9 +92,9 @@ class Read(Expr):
 class Call(Expr):
     """An operation with NumPy's meaning, on operands of one dtype. Comparisons give bool, the rest that dtype.
 
-    Numbers: add sub mul neg abs floordiv mod maximum minimum (NaN propagates, else the first wins a tie) lt le eq ne.
-    Floats: div pow sqrt floor ceil rint exp log tanh erf sin cos. Integers: shl shr. Integers and bool: and or xor not.
-    Bool also has eq and ne. The loop IR adds operations of its own.
+    Numbers: add sub mul pow neg abs floordiv mod maximum minimum (NaN propagates, else the first wins a tie), and
+    lt le eq ne. Floats: div sqrt rsqrt floor ceil rint exp expm1 log log1p tanh erf erfc sin cos atan2.
+    Integers: shl shr. Integers and bool: and or xor not. Bool also has eq and ne. The loop IR adds its own operations.
     """
 
     op: str

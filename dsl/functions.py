@@ -24,12 +24,21 @@ floor = _unary("floor", "Round down.")
 ceil = _unary("ceil", "Round up.")
 rint = _unary("rint", "Round to the nearest whole number, ties to even.")
 sqrt = _unary("sqrt", "The square root.")
+rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.")
 exp = _unary("exp", "The exponential.")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0 too.")
 log = _unary("log", "The natural logarithm.")
+log1p = _unary("log1p", "`log(1 + x)`, accurate near 0 too.")
 tanh = _unary("tanh", "The hyperbolic tangent.")
 erf = _unary("erf", "The error function.")
+erfc = _unary("erfc", "`1 - erf(x)`, accurate for large `x` too.")
 sin = _unary("sin", "The sine of an angle in radians.")
 cos = _unary("cos", "The cosine of an angle in radians.")
+
+
+def arctan2(y: Any, x: Any) -> Any:
+    """The angle of the point (x, y) in radians, from -pi to pi."""
+    return elementwise(lambda a, b: scalars.binary("atan2", a, b), y, x)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from tilewright.dsl import scalars
 from tilewright.dsl.conditions import FALSE, TRUE
-from tilewright.dsl.dtypes import BOOL, is_float, working_dtype
+from tilewright.dsl.dtypes import BOOL, exact_integers, is_float, working_dtype
 from tilewright.dsl.expr import (
     COMPARISONS,
     Array,
@@ -22,6 +22,7 @@ from tilewright.dsl.expr import (
     call,
     cast,
     const,
+    constant_value,
     select,
     split_condition,
     walk,
@@ -42,6 +43,33 @@ def _second_wins(beats: Callable[[Any, Any], Any]) -> Callable[..., tuple[Any, .
     return rule
 
 
+def _power(g: Any, r: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    slope, limit, known = g * b * a ** (b - 1), exact_integers(b.dtype), constant_value(b.node)
+    if known is None or abs(known) >= limit:  # there, b is even and b - 1 rounds to an even number
+        slope = where((a < 0) & ((b > limit) | (b <= -limit)), -slope, slope)
+    return where(b == 0, 0, slope), where((a == 0) & (b >= 0), 0, g * r * unary("log", a))
+
+
+def _tanh(g: Any, r: Any, a: Any) -> tuple[Any, ...]:
+    """`1 - r * r` cancels in the tails. The other form does so in its own slope, near 0."""
+    small = unary("exp", -2 * abs(a))
+    return (g * where(abs(a) < 1, 1 - r * r, 4 * small / (1 + small) ** 2),)
+
+
+def _erf_slope(g: Any, a: Any) -> Any:
+    return g * (2 / math.sqrt(math.pi)) * unary("exp", -a * a)
+
+
+def _atan2(g: Any, _: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    """(x, -y) / (x * x + y * y), without squares that could overflow or vanish. The origin gets 0."""
+    steep = abs(y) > abs(x)
+    larger = where(steep, y, x)
+    ratio = where(steep, x, y) / larger
+    share = g / (1 + ratio * ratio)
+    parts = where(steep, share * ratio, share), -where(steep, share, share * ratio)
+    return tuple(where((x == 0) & (y == 0), 0, part / larger) for part in parts)
+
+
 # From the gradient g of the result r, and the operands: the gradients of the operands.
 _RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "add": lambda g, r, a, b: (g, g),
@@ -49,16 +77,21 @@ _RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "mul": lambda g, r, a, b: (g * b, g * a),
     "div": lambda g, r, a, b: (g / b, -g * (r / b)),
     "mod": lambda g, r, a, b: (g, -g * (a // b)),
-    "pow": lambda g, r, a, b: (where(b == 0, 0, g * b * a ** (b - 1)), where(a == 0, 0, g * r * unary("log", a))),
+    "pow": _power,
+    "atan2": _atan2,
     "maximum": _second_wins(lambda b, a: b > a),
     "minimum": _second_wins(lambda b, a: b < a),
     "neg": lambda g, r, a: (-g,),
     "abs": lambda g, r, a: (where(a == 0, 0, where(a < 0, -g, g)),),
     "sqrt": lambda g, r, a: (g / (2 * r),),
+    "rsqrt": lambda g, r, a: (g * (-0.5 * r / a),),
     "exp": lambda g, r, a: (g * r,),
+    "expm1": lambda g, r, a: (g * unary("exp", a),),
     "log": lambda g, r, a: (g / a,),
-    "tanh": lambda g, r, a: (g * (1 - r * r),),
-    "erf": lambda g, r, a: (g * (2 / math.sqrt(math.pi)) * unary("exp", -a * a),),
+    "log1p": lambda g, r, a: (g / (1 + a),),
+    "tanh": _tanh,
+    "erf": lambda g, r, a: (_erf_slope(g, a),),
+    "erfc": lambda g, r, a: (-_erf_slope(g, a),),
     "sin": lambda g, r, a: (g * unary("cos", a),),
     "cos": lambda g, r, a: (-g * unary("sin", a),),
 }

@@ -35,19 +35,31 @@ _PLAIN: dict[str, Callable[..., Data]] = {
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
 }  # fmt: skip
 _TRANSCENDENTAL: dict[str, Callable[..., Data]] = {
-    "pow": np.power, "exp": np.exp, "log": np.log, "tanh": np.tanh, "sin": np.sin, "cos": np.cos,
-    "erf": np.vectorize(math.erf, otypes=[float]),
+    "pow": np.float_power,  # np.power takes a lone 0.5 for a square root, which differs at -0 and -inf
+    "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "tanh": np.tanh, "sin": np.sin, "cos": np.cos,
+    "atan2": np.arctan2, "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": np.vectorize(math.erf, otypes=[float]), "erfc": np.vectorize(math.erfc, otypes=[float]),
 }  # fmt: skip
 # Rounding allowed to each operation, in units of eps. Those above 1 follow OpenCL's limits.
 _ULPS = {"add": 1, "sub": 1, "mul": 1, "div": 3, "sqrt": 3, "mod": 1, "floordiv": 1, "exp": 4, "log": 4, "sin": 4,
-         "cos": 4, "tanh": 5, "erf": 16, "pow": 16}  # fmt: skip
+         "cos": 4, "tanh": 5, "erf": 16, "pow": 16, "rsqrt": 3, "expm1": 4, "log1p": 4, "erfc": 16,
+         "atan2": 6}  # fmt: skip
 
 
 def wide(data: Data) -> Data:
     return np.asarray(data, np.float64)
 
 
+def _integer_power(base: Data, exponent: Data) -> Data:
+    """A negative power, which NumPy refuses, is truncated: it is 0 unless the base is 1 or -1."""
+    negative = exponent < 0
+    power = np.power(base, np.where(negative, exponent & 1, exponent))
+    return np.where(negative & (base != 1) & (base != -1), 0, power)
+
+
 def operate(op: str, *args: Data) -> Data:
+    if op == "pow" and is_integer(args[0].dtype):
+        return _integer_power(*args)
     if op in _TRANSCENDENTAL:
         return np.asarray(_TRANSCENDENTAL[op](*map(wide, args))).astype(args[0].dtype)
     return _PLAIN[op](*args)
@@ -126,10 +138,15 @@ def _inherited_error(op: str, args: Sequence[Value]) -> Data:
             return wide((total > 0) & (np.abs(wide(first.data) - last.data) <= total) | np.isinf(total))
         case "shl" | "shr" | "and" | "or" | "xor" | "not":
             return np.where(total > 0, np.inf, 0)
+        case "pow" if is_integer(first.data.dtype):
+            return np.where(total > 0, np.inf, 0)
         case "mod":
             quotient = np.abs(np.floor_divide(wide(first.data), last.data))
             return unbounded_where(_inherited_error("floordiv", args), error_of(first) + quotient * error_of(last))
     spread = _spread(functools.partial(operate, op), args)
+    if op == "atan2":  # around the origin lies every angle
+        near = [np.abs(wide(arg.data)) <= error_of(arg) for arg in args]
+        return unbounded_where(near[0] & near[1] & (total > 0), spread)
     pole = last if op in ("div", "floordiv") else first if op == "pow" else None
     if pole is None or pole.error is None:
         return spread

@@ -19,6 +19,7 @@ from tilewright.dsl.dtypes import (
     UINT64,
     DType,
     as_dtype,
+    exact_integers,
     is_float,
     is_integer,
     promote,
@@ -32,7 +33,7 @@ from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH, MAX_INDEX_FACTOR, MAX_IN
 from tilewright.dsl.nodes import Expr
 
 # The low bits of a sum or a product follow from those of its operands. The low bits of these do not.
-_NEED_WHOLE_OPERANDS = ("maximum", "minimum", "floordiv", "mod", "shl", "shr")
+_NEED_WHOLE_OPERANDS = ("maximum", "minimum", "floordiv", "mod", "shl", "shr", "pow")
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -226,6 +227,8 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
     dtype, known = common_dtype(base, exponent), constant_value(exponent.node)
     dtype = INT8 if dtype == BOOL else dtype
     weak = base.weak and exponent.weak and is_integer(dtype)
+    if is_integer(dtype) and known is None:
+        return Scalar(_call("pow", base, exponent, dtype), weak)
     result = base = Scalar(convert(base, dtype), weak)
     if known == 0:
         return Scalar(const(1, dtype), weak)
@@ -234,12 +237,37 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
             result = result * result * base if bit == "1" else result * result
         return result
     if not is_float(dtype):
-        raise Error("an integer can only be raised to a fixed power of 0 or more: convert it with .astype('float32')")
-    return Scalar(call("sqrt", base.node) if known == 0.5 else call("pow", base.node, convert(exponent, dtype)))
+        raise Error(f"an integer cannot be raised to the power {known}: convert it with .astype('float32')")
+    if known == 0.5:
+        return Scalar(call("sqrt", base.node))
+    if is_integer(exponent.dtype):
+        return _whole_power(base, exponent)
+    return Scalar(call("pow", base.node, convert(exponent, dtype)))
+
+
+def _whole_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """A float to an integer power. An exponent that is too large for a float rounds to an even one."""
+    dtype, known = base.dtype, constant_value(exponent.node)
+    reach = abs(known) if known is not None else max(map(abs, value_range(exponent.dtype)))
+    if reach <= exact_integers(dtype):
+        return Scalar(call("pow", base.node, convert(exponent, dtype)))
+    wide = working_dtype(dtype)
+    power, limit = Scalar(call("pow", cast(base.node, wide), convert(exponent, wide))), exact_integers(wide)
+    if reach > limit and not (constant_value(base.node) or 0) > 0:
+        lost_odd = ((exponent > limit) | (exponent < -limit)) & (exponent & 1 == 1)
+        power = where(lost_odd, where((base < 0) | (1 / base < 0), -power, power), power)
+    return Scalar(cast(power.node, dtype))
 
 
 def _is_axis_or_size(value: Scalar) -> bool:
     return value.weak and isinstance(value.node, Index) and bool(value.node.terms)
+
+
+def _call(op: str, left: Scalar, right: Scalar, dtype: DType) -> Expr:
+    if op in _NEED_WHOLE_OPERANDS and is_integer(dtype) and any(map(_is_axis_or_size, (left, right))):
+        wide = working_dtype(dtype)  # the index may not fit 8 or 16 bits where the result does
+        return cast(call(op, convert(left, wide), convert(right, wide)), dtype)
+    return call(op, convert(left, dtype), convert(right, dtype))
 
 
 def binary(op: str, first: Any, second: Any) -> Scalar:
@@ -255,6 +283,8 @@ def binary(op: str, first: Any, second: Any) -> Scalar:
     dtype = common_dtype(left, right)
     if op == "div" and not is_float(dtype):
         dtype = FLOAT32
+    elif op == "atan2":
+        dtype = promote(dtype, FLOAT16)
     elif op in ("and", "or", "xor", "shl", "shr") and is_float(dtype):
         raise Error(f"& | ^ << >> need integers or bool, not {left.dtype} and {right.dtype}; bracket each comparison")
     elif dtype == BOOL:
@@ -262,11 +292,7 @@ def binary(op: str, first: Any, second: Any) -> Scalar:
             raise Error("bool values cannot be subtracted: use ^, or convert them with .astype")
         op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}.get(op, op)
         dtype = BOOL if op in ("and", "or", "xor", "eq", "ne") else INT8
-    if op in _NEED_WHOLE_OPERANDS and is_integer(dtype) and any(map(_is_axis_or_size, (left, right))):
-        wide = working_dtype(dtype)  # the index may not fit 8 or 16 bits where the result does
-        node = cast(call(op, convert(left, wide), convert(right, wide)), dtype)
-    else:
-        node = call(op, convert(left, dtype), convert(right, dtype))
+    node = _call(op, left, right, dtype)
     return Scalar(node, left.weak and right.weak and is_integer(node.dtype))
 
 

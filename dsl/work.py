@@ -11,8 +11,8 @@ from tilewright.dsl.index import Index, evaluate_index
 from tilewright.dsl.nodes import Expr
 
 ASSUMED_SIZE = 64  # of a symbolic size, when nothing better is known
-_SLOW = {"div": 4, "sqrt": 4, "floordiv": 20, "mod": 20, "pow": 60}
-_SLOW |= dict.fromkeys(("exp", "log", "tanh", "erf", "sin", "cos"), 14)
+_SLOW = {"div": 4, "sqrt": 4, "rsqrt": 8, "floordiv": 20, "mod": 20, "pow": 60}
+_SLOW |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "atan2"), 14)
 
 
 def estimate(extent: Index, typical: Mapping[str, int] | None = None) -> int:

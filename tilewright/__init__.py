@@ -15,18 +15,23 @@ if TYPE_CHECKING:
     from tilewright.dsl.errors import Error
     from tilewright.dsl.functions import (
         abs,
+        arctan2,
         bitcast,
         ceil,
         checked,
         clip,
         cos,
         erf,
+        erfc,
         exp,
+        expm1,
         floor,
         log,
+        log1p,
         maximum,
         minimum,
         rint,
+        rsqrt,
         sin,
         sqrt,
         tanh,
@@ -51,7 +56,8 @@ _HOMES = {
     "dsl.spec": "Spec spec",
     "dsl.handles": "Tensor const",
     "dsl.language": "compute scatter require size sum prod max min argmax argmin",
-    "dsl.functions": "where maximum minimum clip abs floor ceil rint sqrt exp log tanh erf sin cos bitcast checked",
+    "dsl.functions": "where maximum minimum clip abs floor ceil rint sqrt rsqrt exp expm1 log log1p tanh erf erfc "
+    "sin cos arctan2 bitcast checked",
     "declare": "Op op",
     "describe": "infer validate",
     "compiler": "compile",
@@ -67,10 +73,11 @@ _HOMES = {
 _MODULES = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "Error", "Kernel", "Op", "Schedule", "Spec", "Tensor", "abs", "argmax", "argmin", "bitcast", "ceil", "checked",
-    "clip", "compile", "compute", "const", "cos", "erf", "exp", "floor", "from_onnx", "grad", "infer", "load", "log",
-    "max", "maximum", "min", "minimum", "op", "prod", "require", "rint", "scatter", "sin", "size", "spec", "sqrt",
-    "sum", "tanh", "to_device", "to_torch", "tune", "validate", "where",
+    "Error", "Kernel", "Op", "Schedule", "Spec", "Tensor", "abs", "arctan2", "argmax", "argmin", "bitcast", "ceil",
+    "checked", "clip", "compile", "compute", "const", "cos", "erf", "erfc", "exp", "expm1", "floor", "from_onnx",
+    "grad", "infer", "load", "log", "log1p", "max", "maximum", "min", "minimum", "op", "prod", "require", "rint",
+    "rsqrt", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh", "to_device", "to_torch", "tune", "validate",
+    "where",
 ]  # fmt: skip
 
 

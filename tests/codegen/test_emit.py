@@ -201,8 +201,9 @@ def test_every_float16_converts_and_every_tie_rounds_to_even(machine):
         assert_identical(actual, near.astype(np.float16), wide.dtype)
 
 
-def exact(op, x):
-    return np.vectorize(math.erf)(x.astype(np.float64)) if op == "erf" else getattr(np, op)(x.astype(np.float64))
+def exact(op, *operands):
+    function = np.vectorize(getattr(math, op)) if op.startswith("erf") else getattr(np, op)
+    return function(*[x.astype(np.float64) for x in operands])
 
 
 @pytest.mark.parametrize("lanes", [1, 16])
@@ -211,8 +212,9 @@ def exact(op, x):
 def test_vector_functions_keep_their_error_bounds(op, lanes, machine):
     spread = np.arange(0, 1 << 32, 40009).astype(np.uint32).view(np.float32)
     x = np.concatenate([edge_values(FLOAT32), spread, np.linspace(-110, 90, 50001, dtype=np.float32)])
-    (actual,) = evaluate(lambda value: [Call(op, (value,))], [x], machine, lanes)
-    expected = exact(op, x)
+    operands = [x, np.random.default_rng(0).permutation(x)] if op == "atan2" else [x]
+    (actual,) = evaluate(lambda *values: [Call(op, values)], operands, machine, lanes)
+    expected = exact(op, *operands)
     rounded = expected.astype(np.float32)
     special = ~np.isfinite(rounded) | (expected == 0) | np.isinf(x)
     assert_identical(actual[special], rounded[special], op)

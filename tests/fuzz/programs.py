@@ -261,11 +261,13 @@ class Writer:
             return f"(~{first} {self.pick('&|^')} {self.condition(axes, depth - 1)})"
         if self.chance(0.2):
             maths = ["floor", "ceil", "rint", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos"]
+            maths += ["rsqrt", "expm1", "log1p", "erfc"]
             return self.pick(["-", "abs", *([f"tw.{f}" for f in maths] if "float" in dtype else "~")]) + f"({first})"
         second = self.operand(axes, dtype, depth - 1)
         op = self.pick([*"++-**", "maximum", "minimum", *(["/"] if "float" in dtype else "&|^")])
-        op = self.pick(["//", "%", *(["**"] if "float" in dtype else ["<<", ">>"])]) if self.chance(0.1) else op
-        return f"tw.{op}({first}, {second})" if op.isalpha() else f"({first} {op} {second})"
+        rare = ["//", "%", "**", *(["arctan2"] if "float" in dtype else ["<<", ">>"])]
+        op = self.pick(rare) if self.chance(0.1) else op
+        return f"tw.{op}({first}, {second})" if op.isidentifier() else f"({first} {op} {second})"
 
     def product(self, axes, taps, dtype):
         """The term of a contraction: each operand moves with its own share of the axes, and some taps slide."""
