@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.dsl.dtypes import DType
 from tilewright.dsl.errors import Error, suggest
+from tilewright.dsl.torch_tensors import announce_write, host_view, is_torch_tensor
 from tilewright.runtime.artifact import Signature
 from tilewright.runtime.memory import HostArray, overlap, overlaps_itself
 from tilewright.runtime.sizes import GivenSizes, Solution, output_label, solve_sizes
@@ -49,15 +50,16 @@ def as_host_array(value: Any, name: str, *, written: bool = False) -> HostArray:
     try:
         if isinstance(value, np.ndarray) or isinstance(value, np.generic) and not written:
             return np.asarray(value)
-        if _is_instance(value, "torch", "Tensor") and value.is_cpu:
-            # Quicker than DLPack, which moreover drops a pending negation.
-            return np.asarray(value.numpy(force=not written))
+        if is_torch_tensor(value) and value.is_cpu:
+            if written:
+                announce_write(value)
+            return host_view(value)  # quicker than DLPack, which moreover drops a pending negation
         if hasattr(value, "__dlpack__"):
             return _from_dlpack(value, written)
         if not hasattr(value, "__array_interface__"):
             value = memoryview(value)
         return np.asarray(value)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except (BufferError, Error, RuntimeError, TypeError, ValueError) as error:
         if hasattr(value, "__dlpack__"):
             raise Error(f"{name} cannot be used as an array in host memory: {error}") from None
         raise Error(

@@ -1,7 +1,6 @@
 """Ops inside PyTorch, and the library's conventions against PyTorch's own."""
 
 import copy
-import importlib.util
 import shutil
 import subprocess
 import sys
@@ -15,15 +14,6 @@ from tilewright import ops
 from tilewright.runtime.kernel import Kernel
 
 WINDOW = {"kernel": 3, "stride": 2, "padding": 1}
-
-
-@pytest.fixture
-def torch():
-    need(importlib.util.find_spec("torch"), "PyTorch is not installed")
-    import torch
-
-    torch.manual_seed(0)
-    return torch
 
 
 def leaves(torch, *shapes, dtype="float32"):
@@ -146,8 +136,8 @@ def test_refusals(torch):
     softmax = tw.to_torch(ops.softmax)
     with FakeTensorMode(), pytest.raises(tw.Error, match=r"on cuda.*\.cpu\(\)"):
         softmax(torch.empty(3, device="cuda"))
-    with pytest.raises(tw.Error, match="bfloat16"):
-        softmax(torch.ones(3, dtype=torch.bfloat16))
+    with pytest.raises(tw.Error, match="complex64"):
+        softmax(torch.ones(3, dtype=torch.complex64))
     with pytest.raises(tw.Error, match="no parameter 'strides'"):
         tw.to_torch(ops.deconv2d, strides=2)
     with pytest.raises(tw.Error, match="cannot pass the size H"):
@@ -156,3 +146,17 @@ def test_refusals(torch):
         softmax(torch.eye(3).to_sparse())
     with pytest.raises(tw.Error, match="can default only to None, which gain does not"):
         tw.to_torch(tw.op(lambda x, gain=2: x if gain is None else x * gain))
+
+
+def test_a_compiled_kernel_serves_for_inference(torch):
+    w = torch.randn(3, 5)
+    kernel = tw.compile(ops.matmul, tw.spec(("n", 3)), tw.const(w))
+    product, (x,) = tw.to_torch(kernel), leaves(torch, (4, 3))
+    torch.testing.assert_close(product(a=x), x @ w)
+    assert product(torch.empty(7, 3, device="meta")).shape == (7, 5)
+    with pytest.raises(tw.Error, match="has no derivatives"):
+        product(x).sum().backward()
+    with pytest.raises(tw.Error, match=r"matmul: a has shape \(4, 2\)"):
+        product(torch.ones(4, 2))
+    with pytest.raises(tw.Error, match="compiled already"):
+        tw.to_torch(kernel, precision="tf32")
