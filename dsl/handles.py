@@ -19,6 +19,7 @@ from tilewright.dsl.recording import recording
 from tilewright.dsl.scalars import Operand, Scalar, as_scalar
 from tilewright.dsl.spec import Quantisation, Quantised, Spec, as_extents, as_quantisation
 from tilewright.dsl.tensors import Compute, Constant, Requirement
+from tilewright.dsl.torch_tensors import host_view, is_torch_tensor
 
 
 def size_value(extent: Index) -> Any:
@@ -134,6 +135,7 @@ def const(array: Any, *, scale: Any = None, zero_point: Any = None, axis: int | 
         raise Error("tw.const would lose the mask of a masked array: pass array.filled(value)", user_line())
     try:
         source = array.detach() if hasattr(array, "detach") else array
+        source = host_view(source.cpu()) if is_torch_tensor(source) else source
         data = np.asarray(source if hasattr(source, "__array__") or not hasattr(source, "__dlpack__")
                           else np.from_dlpack(source))  # fmt: skip
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
