@@ -111,7 +111,10 @@ def test_tangents_are_never_dropped_by_tracers(torch):
 
 def test_saving_and_copying_a_module(torch, relu_kernel):
     module = torch.nn.Module()
-    module.first, module.second = tw.to_torch(ops.leaky_relu, alpha=0.5), tw.to_torch(relu_kernel)
+    module.first, module.second = (
+        tw.to_torch(tw.compile(ops.leaky_relu, tw.spec((4,)), alpha=0.5)),
+        tw.to_torch(relu_kernel),
+    )
     torch.save(module, file := io.BytesIO())
     file.seek(0)
     x = torch.tensor([-2.0, -1, 0, 1])
