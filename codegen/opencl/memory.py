@@ -79,8 +79,12 @@ class Access:
             yield range(first, first + count), count == alignment
             first += count
 
-    def _aligned(self, run: range, kind: str) -> str:
-        """Needs the buffer to start on a multiple of 16 bytes, which the runtime and exported hosts check."""
+    def _aligned(self, run: range, per_word: int) -> str:
+        """Needs the buffer to start on a multiple of 16 bytes, which the runtime and exported hosts check.
+
+        By C's rules a vector may alias its own kind of element, but a plain word may not alias narrower ones.
+        """
+        kind = f"tw_words{len(run) // per_word}" if per_word else self._kind(run, per_word)
         space = "__local" if self._address.buffer.memory == "local" else "__global"
         return f"*({space} {kind} *)({self._pointer(run.start)})"
 
@@ -98,7 +102,7 @@ class Access:
         if len(run) == 1:
             whole = self._element(run.start)
         else:
-            whole = self._aligned(run, kind) if aligned else f"vload{len(run)}(0, {self._pointer(run.start)})"
+            whole = self._aligned(run, per_word) if aligned else f"vload{len(run)}(0, {self._pointer(run.start)})"
         if list(conds) != ["true"]:
             parts = [f"({self._conds[lane]} ? {self._element(lane)} : ({self._type})0)" for lane in run]
             otherwise = self._vector(parts, per_word) if len(conds) > 1 else "0"
@@ -129,7 +133,7 @@ class Access:
         kind = self._kind(run, per_word)
         vector = f"({kind})({self._vector(value[run.start : run.stop], per_word)})"
         if aligned:
-            return f"{self._aligned(run, kind)} = {vector};"
+            return f"{self._aligned(run, per_word)} = {vector};"
         return f"vstore{len(run)}({vector}, 0, {self._pointer(run.start)});"
 
     def _from_image(self, run: range, name: str) -> Lanes:

@@ -43,11 +43,15 @@ _OPERATORS = {
     "ne": "!=",
 }
 
+_MAY_ALIAS = "__attribute__((may_alias))"
+_HALF_BITS = f"typedef ushort {_MAY_ALIAS} tw_bits; tw_bits bits"  # also accessed as a half
+
 # What a program must say first if its kernels contain the word.
 PREAMBLES = {
     "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
-    "tw_widen": "float tw_widen(ushort bits) { return vload_half(0, (const half *)&bits); }",
-    "tw_narrow": "ushort tw_narrow(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }",
+    "tw_words": "\n".join(f"typedef uint{n if n > 1 else ''} {_MAY_ALIAS} tw_words{n};" for n in (1, 2, 4)),
+    "tw_widen": f"float tw_widen(ushort x) {{ {_HALF_BITS} = x; return vload_half(0, (const half *)&bits); }}",
+    "tw_narrow": f"ushort tw_narrow(float x) {{ {_HALF_BITS}; vstore_half_rte(x, 0, (half *)&bits); return bits; }}",
     "tw_sampler": "__constant sampler_t tw_sampler = "
     "CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;",
 }
