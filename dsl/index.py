@@ -6,7 +6,6 @@ for every value of the variables; those that need ranges are in `facts`.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,12 +13,11 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from tilewright.dsl.dtypes import BOOL, INT64
-from tilewright.dsl.nodes import Expr, Interned
+from tilewright.dsl.nodes import Expr, Node
+from tilewright.dsl.serials import SERIALS
 
-_serials = itertools.count(1)
 
-
-class Atom(metaclass=Interned):
+class Atom(Node):
     """A term that is not a sum."""
 
     variables: frozenset[Var]
@@ -56,9 +54,17 @@ class Var(Atom):
     def __str__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled_var, (self.name, self.serial)
+
+
+def _unpickled_var(name: str, serial: int) -> Var:
+    SERIALS.continue_after(serial)
+    return Var(name, serial)
+
 
 def fresh_var(name: str) -> Var:
-    return Var(name, next(_serials))
+    return Var(name, SERIALS.fresh())
 
 
 def size_var(name: str) -> Var:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -40,6 +40,10 @@ class Quantised:
     @property
     def axis(self) -> int | None:
         return self._quantisation.axis
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """Neither ever changes, and a twin of a tensor would be a stranger to its op."""
+        return self
 
 
 @dataclass(frozen=True, repr=False)

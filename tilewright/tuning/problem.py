@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import math
 import pickle
 from collections.abc import Mapping
@@ -11,8 +10,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tilewright.dsl.expr import walk
-from tilewright.dsl.index import Var, fresh_var
-from tilewright.dsl.nodes import Interned
 from tilewright.dsl.tensors import Program, expressions, topological
 from tilewright.runtime.memory import HostArray
 from tilewright.schedules.directives import StageDirectives
@@ -70,34 +67,6 @@ class Outcome:
     kernel: bytes | None = None  # only of those that may yet win
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.axes: dict[int, str] = {}
-
-    def persistent_id(self, value: Any) -> int | None:
-        """An axis is unique only within its process, so the reader makes its own."""
-        if not isinstance(value, Var) or value.is_size:
-            return None
-        self.axes[value.serial] = value.name
-        return value.serial
-
-    def reducer_override(self, value: Any) -> Any:
-        """Interned nodes have to go through their constructors."""
-        if isinstance(type(value), Interned):
-            return type(value), tuple(getattr(value, each.name) for each in dataclasses.fields(value) if each.init)
-        return NotImplemented
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, axes: Mapping[int, str]) -> None:
-        super().__init__(file)
-        self._axes = {serial: fresh_var(axes[serial]) for serial in sorted(axes)}  # their order decides normal forms
-
-    def persistent_load(self, serial: int) -> Var:
-        return self._axes[serial]
-
-
 def _is_plain(value: Any) -> bool:
     return (
         all(map(_is_plain, value)) if type(value) is tuple else value is None or type(value) in (bool, int, float, str)
@@ -110,13 +79,9 @@ def pack_problem(problem: Problem) -> bytes:
     program = dataclasses.replace(problem.program, attributes=plain)
     # Operands come before their users, so that pickle never recurses through a long chain of stages.
     parts = [part for array in topological(program.outputs) for part in (*walk(*expressions(array)), array)]
-    file = io.BytesIO()
-    pickler = _Pickler(file)
-    pickler.dump((parts, dataclasses.replace(problem, program=program)))
-    return pickle.dumps((pickler.axes, file.getvalue()))
+    return pickle.dumps((parts, dataclasses.replace(problem, program=program)))
 
 
 def unpack_problem(content: bytes) -> Problem:
-    axes, body = pickle.loads(content)
-    problem: Problem = _Unpickler(io.BytesIO(body), axes).load()[1]
+    problem: Problem = pickle.loads(content)[1]
     return problem
