@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.index import Cond, Div, Index, IndexLike, Var, as_index, choice, evaluate_index
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, TypeAlias
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import (
     AllOf,
     AnyOf,

@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.dtypes import BOOL, INT64
 from tilewright.dsl.nodes import Expr, Node
 from tilewright.dsl.serials import SERIALS

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import zlib
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import AllOf, Comparison, IsZero, Junction, NonNegative, conjuncts
 from tilewright.dsl.expr import Axis
 from tilewright.dsl.index import Atom, Choice, Cond, Div, Index, Max, Min, Mod, Var

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.expr import Array, Axis, Read, Reduce, reads, walk
 from tilewright.dsl.facts import Facts

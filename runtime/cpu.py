@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.dtypes import DType
 from tilewright.dsl.errors import Error
 from tilewright.dsl.index import evaluate_index
@@ -140,7 +141,7 @@ class CpuRunner:
         self.replay: Callable[[tuple[Any, ...], Any], Any] = types.MethodType(self._replay, self._plans)
         weakref.finalize(self, support().free_scratch).atexit = False
 
-    @functools.cached_property
+    @cached_property
     def _strided(self) -> _LoadedCode | None:
         artifact = self._compile_strided()
         return _LoadedCode(artifact) if artifact else None

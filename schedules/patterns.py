@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import comparisons
 from tilewright.dsl.expr import Array, Axis, Call, Read, reads, walk
 from tilewright.dsl.index import ZERO, Cond, Index, Max, Min, Var, product

@@ -1,6 +1,7 @@
 """The shape of the code base: what may import what, and what the lower layers may know."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -36,6 +37,13 @@ def test_a_layer_imports_only_from_earlier_ones(layer):
     for path, tree in modules(layer):
         ours = [name for name in imported(tree) if name.split(".")[0] in ("tilewright", *LAYERS)]
         assert [name for name in ours if not name.startswith(allowed)] == [], path
+
+
+@pytest.mark.parametrize("layer", [*LAYERS, "tilewright"])
+def test_no_cached_property_takes_a_lock(layer):
+    for path, _ in modules(layer):
+        if path.name != "cached.py":
+            assert not re.search(r"functools\b.*cached_property", path.read_text("utf-8")), f"{path}: use dsl.cached"
 
 
 def test_sympy_is_behind_one_interface():

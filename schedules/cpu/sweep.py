@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.expr import reads
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.runtime.targets import CpuTarget

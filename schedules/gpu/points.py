@@ -9,8 +9,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
-from functools import cached_property
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.expr import Read, reads
 from tilewright.dsl.index import Index, Var, evaluate_index
 from tilewright.dsl.stages import disjoint_axes

@@ -10,12 +10,12 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.dsl.cached import cached_property
 from tilewright.schedules.file import Pick
 from tilewright.schedules.sketch import Choices, Sketch
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 import re
@@ -17,6 +16,7 @@ import numpy as np
 
 from tilewright.compiler import compiler_digest, tunable
 from tilewright.dsl import fingerprint
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.stages import Stage
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.targets import Target
@@ -192,7 +192,7 @@ class Task:
             )
             yield Trial(stages, picks, Outcome("timeout"), origin)
 
-    @functools.cached_property
+    @cached_property
     def parcel(self) -> Parcel:
         content = pack_problem(self.problem)
         return Parcel(hashlib.sha256(content).hexdigest()[:20], content)

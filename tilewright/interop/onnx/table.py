@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import onnx
 
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.dtypes import DTYPES, DType
 from tilewright.dsl.errors import Error
 
