@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tilewright.compiler import compile
+    from tilewright.compiling import compile
     from tilewright.declare import Op, op
     from tilewright.describe import infer, validate
     from tilewright.dsl.errors import Error
@@ -60,7 +60,7 @@ _HOMES = {
     "sin cos arctan2 bitcast checked",
     "declare": "Op op",
     "describe": "infer validate",
-    "compiler": "compile",
+    "compiling": "compile",
     "gradients": "grad",
     "runtime.kernel": "Kernel",
     "runtime.kernel_file": "load",

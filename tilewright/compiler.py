@@ -1,4 +1,4 @@
-"""`tw.compile`: find the schedule, consult the cache, and run the code generator only if it has to."""
+"""From a traced program to a kernel: find the schedule, consult the cache, and generate code if need be."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tilewright
-from tilewright.declare import Op, program_of
 from tilewright.dsl.errors import Error, ScheduleError, suggest, user_line
 from tilewright.dsl.fingerprint import contents
 from tilewright.dsl.stages import Graph, Stage
@@ -18,32 +17,12 @@ from tilewright.dsl.tensors import Program
 from tilewright.runtime import cache as disk_cache
 from tilewright.runtime.artifact import Artifact, Signature
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.target_names import resolve_target
 from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import Inline, Innermost, StageDirectives
 from tilewright.schedules.sketch import Sketch
 
 Precision = Literal["exact", "tf32"]
-
-
-def compile(
-    op: Op,
-    /,
-    *tensors: Any,
-    target: str = "cpu",
-    schedule: lookup.ScheduleArgument = None,
-    precision: str | None = None,
-    options: Mapping[str, Any] | None = None,
-    **attributes: Any,
-) -> Kernel:
-    """Build a kernel for `op`. Each tensor is a `tw.spec`, an example array, a `tw.const`, or None if optional.
-
-    `schedule` is a file or a `tw.Schedule`. `precision="tf32"` lets float32 products use a GPU's tensor cores.
-    """
-    check_options(options)
-    program = program_of(op, *tensors, **attributes)
-    return compile_traced(program, resolve_target(target), schedule, as_precision(precision))
 
 
 def check_options(options: Mapping[str, Any] | None) -> None:

@@ -1,0 +1,31 @@
+"""`tw.compile`: trace an op, and hand its program to the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilewright.compiler import as_precision, check_options, compile_traced
+from tilewright.declare import Op, program_of
+from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.target_names import resolve_target
+from tilewright.schedules import lookup
+
+
+def compile(
+    op: Op,
+    /,
+    *tensors: Any,
+    target: str = "cpu",
+    schedule: lookup.ScheduleArgument = None,
+    precision: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **attributes: Any,
+) -> Kernel:
+    """Build a kernel for `op`. Each tensor is a `tw.spec`, an example array, a `tw.const`, or None if optional.
+
+    `schedule` is a file or a `tw.Schedule`. `precision="tf32"` lets float32 products use a GPU's tensor cores.
+    """
+    check_options(options)
+    program = program_of(op, *tensors, **attributes)
+    return compile_traced(program, resolve_target(target), schedule, as_precision(precision))
