@@ -54,17 +54,19 @@ def _is_gpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.GPU)
 
 
-def _flaw(device: cl.Device) -> str | None:
-    """What OpenCL allows a device, but would make results wrong."""
+def flaw_of(device: cl.Device) -> str | None:
+    """What OpenCL allows a device, but would make results wrong or kernels fail to build."""
     needed = cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
     if device.single_fp_config & needed != needed:
         return "lacks NaN, infinity or rounding to nearest"
+    if device.profile == "EMBEDDED_PROFILE" and "cles_khr_int64" not in device.extensions.split():
+        return "lacks the 64-bit integers that sizes and positions need"
     return None if device.endian_little else "is big-endian"
 
 
 def _strength(device: cl.Device) -> tuple[bool, bool, bool, int]:
     discrete = _is_gpu(device) and not device.host_unified_memory
-    return not _flaw(device), _is_gpu(device), discrete, device.max_compute_units
+    return not flaw_of(device), _is_gpu(device), discrete, device.max_compute_units
 
 
 def find_device(wanted: str = "") -> cl.Device:
@@ -90,7 +92,7 @@ def is_pocl(device: cl.Device) -> bool:
 
 
 def require_usable(device: cl.Device) -> None:
-    if flaw := _flaw(device):
+    if flaw := flaw_of(device):
         raise Error(f"{device.name.strip()} {flaw}; choose another target from `tilewright targets`")
     # Without a linker PoCL builds a program, then aborts the process at its first launch.
     if is_pocl(device) and not _is_gpu(device) and not shutil.which("ld"):

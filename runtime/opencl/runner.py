@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -34,7 +35,7 @@ def _explained(error: cl.Error) -> Error:
 
 
 class _Plan(NamedTuple):
-    """A checked call whose arrays were all dense, not empty, and on one queue."""
+    """A checked call whose arrays were all dense, not empty, and on one queue that runs in order."""
 
     queue: cl.CommandQueue  # held, so that no other queue gets its id
     allocator: Allocator
@@ -45,6 +46,22 @@ class _Plan(NamedTuple):
 
 def _layouts(inputs: int, arrays: Sequence[Array]) -> tuple[Any, ...]:
     return inputs, *[(id(array.queue), array.shape, array.dtype, array.strides, array.offset) for array in arrays]
+
+
+def _is_unordered(queue: cl.CommandQueue) -> bool:
+    return bool(queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
+
+
+@contextlib.contextmanager
+def _in_order(queue: cl.CommandQueue) -> Iterator[None]:
+    """An array's events stand only for writes to it. What keeps a write behind an earlier read is the queue's order."""
+    if _is_unordered(queue):
+        cl.enqueue_barrier(queue)
+    try:
+        yield
+    finally:
+        if _is_unordered(queue):
+            cl.enqueue_barrier(queue)
 
 
 def _needs_no_copy(array: Array, *, written: bool) -> bool:
@@ -99,7 +116,7 @@ class OpenClRunner:
             return
         if not all(isinstance(a, Array) and a.size and is_whole(a) and a.queue is passed[0].queue for a in passed):
             return
-        if (queue := passed[0].queue) is None:
+        if (queue := passed[0].queue) is None or _is_unordered(queue):
             return
         dtypes = [described.dtype for described in self._arguments.signature.outputs]
         to_allocate = tuple(zip(solution.output_shapes, dtypes, strict=True)) if len(passed) < len(values) else ()
@@ -121,8 +138,11 @@ class OpenClRunner:
             for n, value in enumerate(arguments.inputs(arrays, named) + passed)
         ]
         solution = arguments.check(values, given)
+        resident = [(position, value) for position, value in enumerate(values) if isinstance(value, Array)]
         try:
-            results = self._run(values, solution)
+            queue = self._check_resident(resident)
+            with _in_order(queue):
+                results = self._run(queue, values, resident, solution)
         except cl.Error as error:
             raise _explained(error) from None
         if not given:
@@ -161,9 +181,9 @@ class OpenClRunner:
             aliased |= {n for n in prints if n >= self._input_count and any(overlap(prints[n], x) for x in read)}
         return aliased
 
-    def _run(self, values: Sequence[Any], solution: Solution) -> list[Any]:
-        resident = [(position, value) for position, value in enumerate(values) if isinstance(value, Array)]
-        queue = self._check_resident(resident)
+    def _run(
+        self, queue: cl.CommandQueue, values: Sequence[Any], resident: Sequence[tuple[int, Array]], solution: Solution
+    ) -> list[Any]:
         aliased = self._aliased(values, resident)
         allocator = self._allocator(queue)
         launcher = self._launcher(allocator.context, allocator.device)
@@ -201,6 +221,10 @@ class OpenClRunner:
             if out is not written and out.size:
                 after = [copy_view(queue, out, written, after, to_view=True)]
             out.events[:] = after  # these follow the earlier ones; add_event would wait once there are a dozen
+        for _, array in resident:
+            if array.queue is None:  # no queue keeps a later write to it behind this call
+                queue.flush()
+                array.events[:] = after
         for other in others:
             queue.flush()
             cl.enqueue_barrier(other, after)  # its later work must neither miss our writes nor overtake our reads

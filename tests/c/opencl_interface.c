@@ -5,6 +5,21 @@
 
 static cl_mem over_host(float *row) { return clCreateBuffer(context, CL_MEM_USE_HOST_PTR, 5 * sizeof *row, row, NULL); }
 
+/* A write that is held back must still come before the call, and the read after it. */
+static void check_order(mirror_program *program, cl_mem x, cl_mem out) {
+    const float late[5] = {1, 2, 3, 4, 5};
+    float results[5];
+    cl_command_queue unordered = clCreateCommandQueue(context, device, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, NULL);
+    if (!unordered) return;
+    cl_mem large = clCreateBuffer(context, CL_MEM_READ_WRITE, 1 << 26, NULL, NULL);
+    cl_event slow;
+    CHECK(clEnqueueFillBuffer(unordered, large, late, 4, 0, 1 << 26, 0, NULL, &slow) == CL_SUCCESS);
+    CHECK(clEnqueueWriteBuffer(unordered, x, CL_FALSE, 0, sizeof late, late, 1, &slow, NULL) == CL_SUCCESS);
+    CHECK(mirror(program, unordered, x, out, 1, 5) == 0);
+    CHECK(clEnqueueReadBuffer(unordered, out, CL_TRUE, 0, sizeof results, results, 0, NULL, NULL) == CL_SUCCESS);
+    CHECK(results[0] == 15 && results[4] == 3);
+}
+
 int main(void) {
     float values[600], results[600];
     int64_t shape[2];
@@ -36,6 +51,7 @@ int main(void) {
     CHECK(mirror(program, queue, over_host(aligned + 1), out, 1, 5) == TILEWRIGHT_BAD_POINTER);
     CHECK(mirror(program, queue, over_host(aligned), over_host(aligned + 4), 1, 5) == TILEWRIGHT_OVERLAP);
     CHECK(mirror(program, queue, over_host(aligned), over_host(aligned + 8), 1, 5) == 0);
+    check_order(program, x, out);
     mirror_release(program);
     mirror_release(NULL);
     return puts("passed") < 0;

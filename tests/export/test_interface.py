@@ -152,3 +152,12 @@ def test_the_example_application(tmp_path):
     execute("cmake", "--build", tmp_path / "build")
     rows = execute(tmp_path / "build" / "blur_app").splitlines()
     assert rows[0] == "0 0 0 0 0 0 3 3 3 0 0 0 0 0 0" and rows[3] == "3 3 3 3 3 3 5 5 5 3 3 3 3 3 3" and len(rows) == 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("extensions", "printed"), [("cl_khr_icd", "refused"), ("cl_khr_icd cles_khr_int64", "built")])
+def test_an_embedded_device_needs_64_bit_integers(tmp_path, opencl, extensions, printed):
+    exported(tmp_path, Kernel(mirror_artifact(opencl)))
+    (tmp_path / "extensions.h").write_text(f'#define EXTENSIONS "{extensions}"\n')
+    (tmp_path / "mirror.c").rename(tmp_path / "mirror.inc")
+    assert build_and_run(tmp_path, SOURCES / "embedded_device.c", opencl) == printed + "\n"

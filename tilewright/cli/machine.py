@@ -39,10 +39,13 @@ def _targets() -> list[dict[str, Any]]:
             details = f"{target.vector_registers} vector registers of {8 * target.vector_bytes} bits"
             details = f"{describe_hardware(target)}, {details}" if name == "cpu" else details
         else:
-            name, runs = f"opencl:{sum(each['name'].startswith('opencl') for each in found)}", True
-            details = (
-                f"{target.device}, {'GPU' if target.is_gpu else 'not a GPU'}, {target.compute_units} compute units"
-            )
+            from tilewright.runtime.opencl.devices import all_devices, flaw_of
+
+            number = sum(each["name"].startswith("opencl") for each in found)
+            flaw = flaw_of(all_devices()[number])
+            name, runs = f"opencl:{number}", not flaw
+            kind = "GPU" if target.is_gpu else "not a GPU"
+            details = f"{target.device}, {kind}, {flaw or f'{target.compute_units} compute units'}"
         found.append({"name": name, "family": target.family, "runs_here": runs, "details": details})
     return found
 

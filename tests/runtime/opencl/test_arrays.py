@@ -113,11 +113,19 @@ def test_rounding_up_never_takes_an_allocation_past_the_limit():
 
 
 @pytest.mark.parametrize(
-    ("little", "floats", "message"), [(False, 0xFF, "big-endian"), (True, cl.device_fp_config.INF_NAN, "to nearest")]
+    ("changes", "message"),
+    [
+        ({"endian_little": False}, "big-endian"),
+        ({"single_fp_config": cl.device_fp_config.INF_NAN}, "to nearest"),
+        ({"extensions": "cl_khr_int64_base_atomics"}, "64-bit integers"),
+    ],
 )
-def test_a_device_that_would_compute_otherwise_is_refused(little, floats, message):
+def test_a_device_that_would_compute_otherwise_is_refused(changes, message):
+    sound = {"name": "chip", "endian_little": True, "single_fp_config": 0xFF, "profile": "EMBEDDED_PROFILE"}
+    sound |= {"extensions": "cl_khr_icd cles_khr_int64", "platform": SimpleNamespace(name="maker")}
+    devices.require_usable(SimpleNamespace(**sound))
     with pytest.raises(tw.Error, match=message):
-        devices.require_usable(SimpleNamespace(name="chip", endian_little=little, single_fp_config=floats))
+        devices.require_usable(SimpleNamespace(**sound | changes))
 
 
 def test_host_and_device_arrays_mix():
