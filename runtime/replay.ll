@@ -19,7 +19,8 @@
 @_Py_NoneStruct = external global i8
 @PyTuple_Type = external global i8
 declare i64 @PyList_Size(ptr)
-declare ptr @PyList_GetItem(ptr, i64)
+declare ptr @PySequence_GetItem(ptr, i64)
+declare void @PyErr_Clear()
 declare i64 @PyTuple_Size(ptr)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyLong_AsVoidPtr(ptr)
@@ -257,10 +258,15 @@ next:
   %number = phi i64 [0, %entry], [%number.next, %try]
   %count = call i64 @PyList_Size(ptr %plans)
   %more = icmp slt i64 %number, %count
-  br i1 %more, label %try, label %none
+  br i1 %more, label %take, label %none
+take:  ; Another thread may change the list at any time, so the plan is owned. What a tuple holds is safe to borrow.
+  %plan = call ptr @PySequence_GetItem(ptr %plans, i64 %number)
+  %gone = icmp eq ptr %plan, null
+  br i1 %gone, label %shrunk, label %try
+shrunk:
+  call void @PyErr_Clear()
+  br label %none
 try:
-  %plan = call ptr @PyList_GetItem(ptr %plans, i64 %number)
-  call void @Py_IncRef(ptr %plan)  ; another thread may evict it meanwhile
   %result = call ptr @try_plan(ptr %plan, ptr %inputs, ptr %out)
   call void @Py_DecRef(ptr %plan)
   %number.next = add i64 %number, 1
