@@ -10,7 +10,11 @@ A CPU object exports one function, `int32_t tw_entry(const tw_frame *frame)`:
         char *scratch;           // aligned to 64: shared_scratch bytes, then worker_scratch bytes for each worker
         void (*parallel_for)(void *pool, tw_task task, void *closure, int64_t count);
         void *pool;
+        int32_t version;         // FRAME_VERSION
+        int32_t size;            // of this struct, in bytes
     } tw_frame;
+
+Saved machine code reads these at fixed offsets, so a field never moves: a new one goes at the end, with a new version.
 
 `parallel_for` covers [0, count) with disjoint ranges and returns when all are done; tasks that run at once get
 different `worker` numbers. The result is 0, or n if the check described by `Artifact.failures[n - 1]` failed.
@@ -31,6 +35,7 @@ from tilewright.dsl.spec import Spec
 from tilewright.runtime.targets import CpuTarget, OpenClTarget
 
 ENTRY_POINT = "tw_entry"
+FRAME_VERSION = 1
 
 
 @dataclass(frozen=True)

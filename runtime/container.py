@@ -17,14 +17,14 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Sequence
-from typing import BinaryIO
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
 
 from tilewright.dsl.dtypes import UINT8
 from tilewright.dsl.errors import Error
 from tilewright.runtime.artifact import Variant
 from tilewright.runtime.files import as_path
-from tilewright.runtime.manifest import Decoder, Encoder
+from tilewright.runtime.manifest import FEATURES, Decoder, Encoder
 from tilewright.runtime.memory import ALIGNMENT, HostArray, empty_aligned
 
 MAGIC = b"\x89TWK\r\n\x1a\n"  # as in PNG, it shows up transfers that mangle bytes or line ends
@@ -34,6 +34,7 @@ MAX_MANIFEST_BYTES = 2**28
 _HEADER = struct.Struct("<8sIIQ")
 _BODY = _HEADER.size + hashlib.sha256().digest_size
 _REPLACE = "Copy or build it again"
+_UPGRADE = "upgrade Tilewright, or build the kernel again"
 
 
 def pack(variants: Sequence[Variant]) -> bytes:
@@ -42,9 +43,8 @@ def pack(variants: Sequence[Variant]) -> bytes:
         {"dense": encoder.artifact(dense), "strided": strided and encoder.artifact(strided)}
         for dense, strided in variants
     ]
-    manifest = json.dumps(
-        {"variants": entries, "nodes": encoder.nodes, "blobs": list(map(len, encoder.blobs))}
-    ).encode()
+    tables = {"nodes": encoder.nodes, "blobs": list(map(len, encoder.blobs))}
+    manifest = json.dumps({"needs": sorted(encoder.needs), "variants": entries, **tables}).encode()
     parts, size = [manifest], _BODY + len(manifest)
     for blob in encoder.blobs:
         parts += [bytes(-size % ALIGNMENT), blob]
@@ -58,9 +58,7 @@ def pack(variants: Sequence[Variant]) -> bytes:
     return b"".join([header, checksum.digest(), *parts])
 
 
-def _decode(content: HostArray, manifest_bytes: int) -> list[Variant]:
-    end = _BODY + manifest_bytes
-    manifest = json.loads(content[_BODY:end].tobytes())
+def _decode(content: HostArray, manifest: Mapping[str, Any], end: int) -> list[Variant]:
     blobs = []
     for length in manifest["blobs"]:
         start = end + -end % ALIGNMENT
@@ -87,7 +85,7 @@ def unpack(file: BinaryIO, name: str) -> list[Variant]:
     if version > FORMAT_VERSION:
         raise Error(
             f"{name} has format version {version}, which is newer than the {FORMAT_VERSION} that this Tilewright "
-            "reads; upgrade Tilewright, or build the kernel again"
+            f"reads; {_UPGRADE}"
         )
     if size > MAX_FILE_BYTES or manifest_bytes > MAX_MANIFEST_BYTES or actual > size:
         raise Error(f"{name} is corrupt: its header does not fit its size. {_REPLACE}")
@@ -102,9 +100,13 @@ def unpack(file: BinaryIO, name: str) -> list[Variant]:
     if checksum.digest() != content[_HEADER.size : _BODY].tobytes():
         raise Error(f"{name} is corrupt: its checksum does not match. {_REPLACE}")
     try:
-        return _decode(content, manifest_bytes)
+        manifest = json.loads(content[_BODY : _BODY + manifest_bytes].tobytes())
+        unknown = ", ".join(sorted(set(manifest.get("needs", ())) - FEATURES))  # release 0.1.0 listed none
+        if not unknown:
+            return _decode(content, manifest, _BODY + manifest_bytes)
     except Exception as error:  # whatever a value of the wrong kind sets off in the code that rebuilds it
         raise Error(f"{name} is corrupt: its description cannot be read ({error!r}). {_REPLACE}") from None
+    raise Error(f"{name} was made by a newer Tilewright and needs {unknown}, which this one lacks; {_UPGRADE}")
 
 
 def read_variants(path: str | os.PathLike[str]) -> list[Variant]:

@@ -2,7 +2,7 @@
 ; Whatever shares a module with an exported kernel has a dot in its name, or a reserved prefix, so that none can clash.
 
 %span = type { i64, i64 }  ; the first address of an array, and the one after its last
-%frame = type { ptr, ptr, ptr, ptr, ptr, ptr }
+%frame = type { ptr, ptr, ptr, ptr, ptr, ptr, i32, i32 }
 
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)
@@ -48,7 +48,10 @@ define internal i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %str
   %frame.3 = insertvalue %frame %frame.2, ptr %scratch, 3
   %frame.4 = insertvalue %frame %frame.3, ptr %parallel_for, 4
   %frame.5 = insertvalue %frame %frame.4, ptr %pool, 5
-  store %frame %frame.5, ptr %frame
+  %bytes = ptrtoint ptr getelementptr (%frame, ptr null, i64 1) to i32
+  %frame.6 = insertvalue %frame %frame.5, i32 $version, 6
+  %frame.7 = insertvalue %frame %frame.6, i32 %bytes, 7
+  store %frame %frame.7, ptr %frame
   %status = call i32 %kernel(ptr %frame) noinline
   ret i32 %status
 }

@@ -2,6 +2,9 @@
 
 Files outlive this code, so every key is spelled out here and none follows the name of a field. Indices and conditions
 share subexpressions; they are stored once, in a table of nodes that refer to earlier ones by position.
+
+A file lists the features that it needs, so that a reader which lacks one can tell a newer file from a damaged one.
+Whatever an earlier reader would misread or ignore to its harm must be named in `FEATURES`, and noted by the encoder.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from tilewright.dsl import conditions, index
 from tilewright.dsl.dtypes import DTYPES
 from tilewright.dsl.index import Atom, Cond, Index, Var
 from tilewright.dsl.spec import Quantisation, Spec, extents
-from tilewright.runtime.artifact import Artifact, CpuCode, Launch, OpenClCode, Signature
+from tilewright.runtime.artifact import FRAME_VERSION, Artifact, CpuCode, Launch, OpenClCode, Signature
 from tilewright.runtime.memory import HostArray
 from tilewright.runtime.targets import CpuTarget, OpenClTarget
 
@@ -40,6 +43,12 @@ _CPU_KEYS = "name family triple cpu features vector_bytes vector_registers l1_by
 _OPENCL_KEYS = (
     "name family device driver is_gpu compute_units max_group_size local_bytes max_allocation_bytes has_fp64 "
     "max_image_size nvidia_capability"
+)
+FEATURES = frozenset(
+    ["code:cpu", "code:opencl", "opencl:images"]
+    + [f"frame:{version}" for version in range(1, FRAME_VERSION + 1)]
+    + [f"node:{name}" for name in ("size", "sum", *_NODES)]
+    + [f"dtype:{name}" for name in DTYPES]
 )
 
 
@@ -68,10 +77,15 @@ class Encoder:
     def __init__(self) -> None:
         self.nodes: list[list[Any]] = []
         self.blobs: dict[bytes, int] = {}  # equal constants are stored once
+        self.needs: set[str] = set()
         self._positions: dict[Index | Atom | Cond, int] = {}
 
     def _blob(self, data: bytes) -> int:
         return self.blobs.setdefault(data, len(self.blobs))
+
+    def _needed(self, kind: str, name: str) -> str:
+        self.needs.add(f"{kind}:{name}")
+        return name
 
     def _compressed(self, data: bytes | str) -> int:
         return self._blob(zlib.compress(data.encode(errors=_ANY_TEXT) if isinstance(data, str) else data, 1))
@@ -88,6 +102,7 @@ class Encoder:
             else:
                 assert isinstance(node, Atom | conditions.Junction)
                 entry = [_NODE_NAMES[type(node)], *map(self._node, node.parts)]
+            self._needed("node", entry[0])
             self._positions[node] = len(self.nodes)
             self.nodes.append(entry)
         return self._positions[node]
@@ -97,7 +112,7 @@ class Encoder:
             {
                 "name": name,
                 "shape": [self._node(extent) for extent in extents(described)],
-                "dtype": described.dtype.name,
+                "dtype": self._needed("dtype", described.dtype.name),
                 "quantisation": _encode_value((described.scale, described.zero_point, described.axis)),
             }
             for name, described in zip(names, specs, strict=True)
@@ -106,8 +121,9 @@ class Encoder:
     def _code(self, code: CpuCode | OpenClCode) -> dict[str, Any]:
         if isinstance(code, CpuCode):
             target = {key: getattr(code.target, key) for key in _CPU_KEYS.split()}
+            self._needed("frame", str(FRAME_VERSION))
             return {
-                "kind": "cpu",
+                "kind": self._needed("code", "cpu"),
                 "target": target | {"features": sorted(code.target.features)},
                 "strided": code.strided,
                 "object": self._blob(code.object_code),
@@ -115,8 +131,10 @@ class Encoder:
                 "worker_scratch": self._node(code.worker_scratch),
                 "llvm_text" if isinstance(code.llvm_ir, str) else "llvm_bitcode": self._compressed(code.llvm_ir),
             }
+        if code.images:
+            self._needed("opencl", "images")
         return {
-            "kind": "opencl",
+            "kind": self._needed("code", "opencl"),
             "target": {key: getattr(code.target, key) for key in _OPENCL_KEYS.split()},
             "source": self._compressed(code.source),
             "launches": [
@@ -129,7 +147,8 @@ class Encoder:
 
     def _constant(self, data: HostArray) -> dict[str, Any]:
         little_endian = data.astype(data.dtype.newbyteorder("<"), copy=False)
-        return {"dtype": data.dtype.name, "shape": data.shape, "data": self._blob(little_endian.tobytes())}
+        dtype = self._needed("dtype", data.dtype.name)
+        return {"dtype": dtype, "shape": data.shape, "data": self._blob(little_endian.tobytes())}
 
     def artifact(self, artifact: Artifact) -> dict[str, Any]:
         signature = artifact.signature
@@ -173,7 +192,8 @@ class Decoder:
         return Spec(shape, DTYPES[entry["dtype"]], Quantisation(*_decode_value(entry["quantisation"])))
 
     def _code(self, entry: Mapping[str, Any]) -> CpuCode | OpenClCode:
-        target = entry["target"]
+        keys = _CPU_KEYS if entry["kind"] == "cpu" else _OPENCL_KEYS
+        target = {key: entry["target"][key] for key in keys.split()}  # a later release may say more
         if entry["kind"] == "cpu":
             return CpuCode(
                 CpuTarget(**target | {"features": frozenset(target["features"])}),

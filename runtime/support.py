@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable
@@ -16,6 +14,7 @@ import llvmlite
 
 from tilewright.dsl.errors import Error
 from tilewright.runtime import cache
+from tilewright.runtime.artifact import FRAME_VERSION
 from tilewright.runtime.cpus import A53_FIX, architecture, host_cpu
 from tilewright.runtime.files import fill_template
 from tilewright.runtime.llvm import compile_ir, load_object
@@ -39,15 +38,13 @@ def shared_ir(target: CpuTarget) -> str:
         pause, cpu, features = "call void @llvm.aarch64.hint(i32 1)", "generic", f"+neon,{A53_FIX}"
     pool = _read_ir("pool.ll", pause=pause, monotonic_clock=6 if "apple" in target.triple else 1)
     baseline = f'attributes #0 = {{ nounwind "target-cpu"="{cpu}" "target-features"="{features}" }}\n'
-    return pool + _read_ir("scratch.ll") + _read_ir("frame.ll") + baseline
+    frame = _read_ir("frame.ll", version=FRAME_VERSION)
+    return pool + _read_ir("scratch.ll") + _read_ir("quota.ll") + frame + baseline
 
 
 def _usable_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # a container's quota; "max" if there is none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cpus = min(cpus, math.ceil(quota / period))
-    return cpus
+    return support().within_quota(cpus, b"")
 
 
 def thread_count() -> int:
@@ -75,11 +72,12 @@ class _MethodDefinition(ctypes.Structure):
 
 
 class Support:
-    """The entry points of replay.ll and scratch.ll."""
+    """The entry points of replay.ll, scratch.ll and quota.ll."""
 
     def __init__(self) -> None:
         code = support_code()
-        library = load_object(code, ["tilewright_replay", "tilewright1_reset_pool", "tilewright1_free_scratch"])
+        shared = [f"tilewright1_{name}" for name in ("reset_pool", "free_scratch", "within_quota")]
+        library = load_object(code, ["tilewright_replay", *shared])
         definition = _MethodDefinition(b"replay", library["tilewright_replay"], _METH_FASTCALL, None)
         # Never released, not even at exit: unloading the code under a spinning worker would crash.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, definition)))
@@ -89,6 +87,8 @@ class Support:
             ("PyCFunction_NewEx", ctypes.pythonapi)
         )(ctypes.addressof(definition), None, None)
         self.free_scratch: Callable[[], None] = procedure(library["tilewright1_free_scratch"])
+        counter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
+        self.within_quota: Callable[[int, bytes], int] = counter(library["tilewright1_within_quota"])
         os.register_at_fork(after_in_child=procedure(library["tilewright1_reset_pool"]))
 
 

@@ -134,6 +134,9 @@ def resealed(content):
         (lambda c: c + b"\n", "corrupt"),
         (lambda c: c[:-1] + bytes([c[-1] ^ 1]), "checksum"),
         (lambda c: c[:8] + struct.pack("<I", 2) + c[12:], "version 2, which is newer"),
+        (lambda c: resealed(c.replace(b"float32", b"float99")), "newer Tilewright and needs dtype:float99"),
+        (lambda c: resealed(c.replace(b'"frame:1"', b'"frame:9"')), "newer Tilewright and needs frame:9"),
+        (lambda c: resealed(c.replace(b'cpu"', b'npu"')), "newer Tilewright and needs code:npu"),
         (lambda c: c[:16] + struct.pack("<Q", 2**60) + c[24:], "corrupt"),
         (lambda c: resealed(c.replace(b'"variants"', b'"varianta"')), "description cannot be read"),
         (

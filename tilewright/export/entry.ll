@@ -10,6 +10,7 @@
 @tilewright1_threads = weak global i64 0
 @export.cpu_checked = internal global i8 0
 @export.threads_variable = private constant [23 x i8] c"TILEWRIGHT_NUM_THREADS\00"
+@export.root = private constant [1 x i8] zeroinitializer
 
 declare ptr @getenv(ptr)
 declare i64 @atol(ptr)
@@ -38,7 +39,8 @@ affinity:
   call i32 @sched_getaffinity(i32 0, i64 128, ptr %cpus)
   %mask = load i1024, ptr %cpus
   %set = call i1024 @llvm.ctpop.i1024(i1024 %mask)
-  %usable = trunc i1024 %set to i64
+  %visible = trunc i1024 %set to i64
+  %usable = call i64 @tilewright1_within_quota(i64 %visible, ptr @export.root)
   br label %remember
 remember:
   %found = phi i64 [%asked, %parse], [%usable, %affinity]
@@ -48,6 +50,17 @@ remember:
 return:
   %threads = phi i64 [%known, %entry], [%capped, %remember]
   ret i64 %threads
+}
+
+; The same if `wanted`. An engine that brings its own threads may forbid the files and the allocations that this takes.
+define internal i64 @export.default_threads(i1 %wanted) #0 {
+entry:
+  br i1 %wanted, label %find, label %skip
+find:
+  %threads = call i64 @tilewright1_default_threads()
+  ret i64 %threads
+skip:
+  ret i64 0
 }
 
 ; Scratch for one of the two codes, with room to align it; negative if that overflows.
@@ -75,8 +88,8 @@ entry:
   %sound = icmp eq i32 %measured, 0
   br i1 %sound, label %count, label %return
 count:
-  %default = call i64 @tilewright1_default_threads()
   %unsaid = icmp eq i64 %asked, 0
+  %default = call i64 @export.default_threads(i1 %unsaid)
   %workers = select i1 %unsaid, i64 %default, i64 %asked
   %dense = call i64 @export.scratch_for(ptr %measures, i64 0, i64 %workers)
   %strided = call i64 @export.scratch_for(ptr %measures, i64 1, i64 %workers)
@@ -189,7 +202,6 @@ bad.strides:
 ; Finds threads and scratch, and runs one of the two codes.
 define internal i32 @export.launch(%code %code, i64 %which, ptr %buffers, ptr %sizes, ptr %strides, ptr %measures, ptr %given) #0 {
 entry:
-  %default.threads = call i64 @tilewright1_default_threads()
   %absent = icmp eq ptr %given, null
   br i1 %absent, label %threads, label %read
 read:
@@ -203,6 +215,7 @@ threads:
   %their.scratch = extractvalue %context %context, 3
   %their.bytes = extractvalue %context %context, 4
   %ours = icmp eq ptr %their.for, null
+  %default.threads = call i64 @export.default_threads(i1 %ours)
   %unsaid = icmp eq i64 %asked, 0
   %capped = call i64 @llvm.smin.i64(i64 %asked, i64 $max_threads)
   %our.threads = select i1 %unsaid, i64 %default.threads, i64 %capped
