@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilewright.dsl.errors import Error
-from tilewright.runtime.files import as_path, write_atomically
+from tilewright.runtime.files import as_path, check_writable, write_atomically
 from tilewright.schedules.file import VERSION, Entry, format_entry, parse_schedules
 from tilewright.schedules.toml_text import parse_toml, plain_key, read_text, tokens
 
@@ -62,15 +62,6 @@ def _updated(path: Path, entry: Entry) -> bytes:
         return text.encode("utf-8-sig" if exists and path.read_bytes().startswith(codecs.BOM_UTF8) else "utf-8")
     except UnicodeEncodeError as error:
         raise Error(f"cannot write {path}: a name holds {text[error.start]!r}, which is no character") from None
-
-
-def check_writable(path: Path) -> None:
-    """For long work, which should not find out at its end that there is nowhere to put the result."""
-    nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
-    if nearest.is_dir() == (nearest is path):
-        raise Error(f"cannot write {path}: {'it is' if nearest is path else f'{nearest} is not'} a folder")
-    if not os.access(nearest, os.W_OK):
-        raise Error(f"cannot write {path}: {nearest} is read-only")
 
 
 def check_updatable(path: Path) -> None:

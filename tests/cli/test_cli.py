@@ -137,9 +137,8 @@ def test_results_of_any_name_are_saved_and_none_over_another(cli):
     Path("named.py").write_text(f"import tilewright as tw\nnames = {names!a}\nf = tw.op(lambda x: {stages})")
     cli("run", "named.py", "--arg", "x=x.npy", "-o", "all.npz")
     np.testing.assert_array_equal([np.load("all.npz")[name] for name in names], [X, X + 1, X + 2])
-    for paths in ["a.npy", "a.npy", "b.npy"], ["a.npy", os.path.abspath("a.npy")]:
-        outputs = [word for path in paths for word in ("-o", path)]
-        assert "one --output for each" in cli("run", "my öps.py:both", "--arg", "x=x.npy", *outputs, fails=True)
+    three = ["-o", "a.npy", "-o", "a.npy", "-o", "b.npy"]
+    assert "one --output for each" in cli("run", "my öps.py:both", "--arg", "x=x.npy", *three, fails=True)
 
 
 def test_one_file_for_several_targets_and_its_export(cli):

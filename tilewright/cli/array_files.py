@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import io
-import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from tilewright.cli.outputs import is_folder, output_path
 from tilewright.dsl.errors import Error
 from tilewright.runtime.files import as_path, write_atomically
 from tilewright.runtime.memory import HostArray
@@ -42,12 +42,24 @@ def _npz(arrays: Mapping[str, HostArray]) -> bytes:
     return content.getvalue()
 
 
+def _is_archive(paths: Sequence[Path]) -> bool:
+    return len(paths) == 1 and paths[0].suffix.lower() == ".npz"
+
+
+def result_paths(names: Sequence[str], given: Sequence[str]) -> list[Path]:
+    """A file for each result, or one .npz for all."""
+    if len(given) == 1 and is_folder(given[0]):
+        given = [given[0]] * len(names)
+    if len(given) == len(names):
+        return [output_path(text, f"{name}.npy") for text, name in zip(given, names, strict=True)]
+    if not _is_archive(paths := list(map(as_path, given))):
+        raise Error(f"the results are {', '.join(names)}: give one --output for each, a single .npz file, or a folder")
+    return paths
+
+
 def save_arrays(arrays: Mapping[str, HostArray], paths: Sequence[Path]) -> None:
-    """Each in its own file, or all in one .npz."""
-    if len(paths) == 1 and paths[0].suffix.lower() == ".npz":
+    if _is_archive(paths):
         write_atomically(paths[0], _npz(arrays))
         return
-    if not len(arrays) == len(paths) == len({os.path.realpath(as_path(path)) for path in paths}):
-        raise Error(f"the results are {', '.join(arrays)}: give one --output for each, or a single .npz file")
     for path, array in zip(paths, arrays.values(), strict=True):
         write_atomically(path, _npy(array))

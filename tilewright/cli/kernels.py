@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -29,28 +28,32 @@ def build(
     schedule: shared.ScheduleFile = None,
     precision: shared.Precision = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Default: the op's name + .twk")
-    ] = None,
+        str, Option("--output", "-o", metavar="FILE", help="Or a folder, which gets the op's name + .twk")
+    ] = ".",
 ) -> None:
     """Compile an op into a kernel file."""
+    from tilewright.cli.outputs import noting_inputs, output_path
+    from tilewright.runtime.files import check_outputs
     from tilewright.runtime.kernel import artifact_of
     from tilewright.runtime.kernel_file import save_variants
 
     named = Named(op, args, consts, sets, schedule, precision)
-    kernels = named.compiled(targets or ["cpu"], made_up_constants=False).kernels
-    output = output or Path(f"{kernels[0].name.replace(os.sep, '_')}.twk")
-    save_variants(output, kernels)
+    with noting_inputs() as inputs:
+        kernels = named.compiled(targets or ["cpu"], made_up_constants=False).kernels
+    path = output_path(output, f"{kernels[0].name}.twk")
+    check_outputs([path], inputs)
+    save_variants(path, kernels)
     print(artifact_of(kernels[0]).signature)
     for kernel in kernels:
         print(f"  {kernel.target}: {artifact_of(kernel).schedule_origin}")
-    print(f"wrote {output}")
+    print(f"wrote {path}")
 
 
 def run(
     kernel: shared.OpOrKernel,
     args: Annotated[list[str] | None, Option("--arg", metavar="NAME=FILE.npy", help="An input.")] = None,
     outputs: Annotated[
-        list[Path] | None, Option("--output", "-o", metavar="FILE", help="A .npy file for each result, or one .npz.")
+        list[str] | None, Option("--output", "-o", metavar="FILE", help="A .npy for each result, one .npz or a folder.")
     ] = None,
     sizes: shared.Sizes = None,
     consts: shared.Consts = None,
@@ -60,22 +63,28 @@ def run(
     precision: shared.Precision = None,
 ) -> None:
     """Run a kernel on .npy files. Without --output, the results are printed."""
-    from tilewright.cli.array_files import save_arrays
+    from tilewright.cli.array_files import result_paths, save_arrays
+    from tilewright.cli.outputs import noting_inputs
     from tilewright.cli.parsing import parse_sizes
+    from tilewright.runtime.files import check_outputs
     from tilewright.runtime.kernel import artifact_of
 
-    loaded, given, _ = Named(kernel, args, consts, sets, schedule, precision).runnable(target, made_up_constants=False)
+    named = Named(kernel, args, consts, sets, schedule, precision)
+    with noting_inputs() as inputs:
+        loaded, given, _ = named.runnable(target, made_up_constants=False)
+    names = artifact_of(loaded).signature.output_names
+    paths = result_paths(names, outputs) if outputs else []
+    check_outputs(paths, inputs)
     for name, tensor in given.items():
         if tensor is None or tensor.data is None:
             raise Error(f"{loaded.name} needs the values of {name}: give --arg {name}=FILE.npy")
     result = loaded(*[tensor.data for tensor in given.values() if tensor], sizes=parse_sizes(sizes))
-    names = artifact_of(loaded).signature.output_names
     arrays = dict(zip(names, result if isinstance(result, tuple) else [result], strict=True))
     for name, array in arrays.items():
         print(f"{name}: {array.dtype}{list(array.shape)}" + ("" if outputs else f"\n{array}"))
     if outputs:
-        save_arrays(arrays, outputs)
-        print("\n".join(f"wrote {path}" for path in outputs))
+        save_arrays(arrays, paths)
+        print("\n".join(f"wrote {path}" for path in paths))
 
 
 def _print_artifact(artifact: Artifact) -> None:

@@ -13,7 +13,7 @@ from tilewright.export.opencl_host import opencl_host
 from tilewright.runtime.artifact import CpuCode, Variant
 from tilewright.runtime.container import read_variants
 from tilewright.runtime.cpus import why_not_runnable
-from tilewright.runtime.files import as_path, write_atomically
+from tilewright.runtime.files import as_path, check_outputs, identity_of, write_atomically
 from tilewright.runtime.kernel_file import preference
 
 __all__ = ["export"]
@@ -54,6 +54,7 @@ def export(
     else:
         files |= {"c": opencl_host(interface), "cl": variant.dense.code.source}
     paths = [as_path(output_dir) / f"{interface.name}.{suffix}" for suffix in files]
+    check_outputs(paths, [identity_of(as_path(kernel_file_path))])
     for path, content in zip(paths, files.values(), strict=True):
         write_atomically(path, content)
     return paths

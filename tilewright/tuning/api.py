@@ -17,11 +17,11 @@ from typing import Any
 from tilewright.compiler import as_precision, compile_program
 from tilewright.declare import Op, definition_of, program_of
 from tilewright.dsl.errors import Error, suggest, user_line
-from tilewright.runtime.files import as_path, write_atomically
+from tilewright.runtime.files import as_path, check_outputs, check_writable, identity_of, write_atomically
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.lookup import ScheduleArgument
-from tilewright.schedules.update import check_updatable, check_writable, write_entry
+from tilewright.schedules.update import check_updatable, write_entry
 from tilewright.tuning.cluster import cluster_site
 from tilewright.tuning.progress import Progress, showing
 from tilewright.tuning.result import Result
@@ -98,6 +98,8 @@ def tune_workloads(
         check_updatable(output)
     if report:
         check_writable(report)
+        check_outputs(filter(None, [output, report]))
+        check_outputs([report], [identity_of(as_path(schedule))] if isinstance(schedule, str | os.PathLike) else [])
     with contextlib.ExitStack() as stack:
         tasks: list[Task] = []
         progress = stack.enter_context(showing(options.progress, tasks, start, budget))
