@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 from weakref import ref
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _LEAST_ROOM = 1024
 _NO_VARIABLES: frozenset[Var] = frozenset()
+_blank: Callable[[type], Any] = object.__new__
 _creating = threading.RLock()
 os.register_at_fork(after_in_child=_creating._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -65,7 +66,7 @@ class Interned(type):
             node = reference()
             if node is not None and node._key == fields:
                 return node
-        node = object.__new__(cls)  # type: ignore[arg-type]
+        node = _blank(cls)
         node._key = fields
         node.__init__(*fields)
         return cls._table.add(code, node)

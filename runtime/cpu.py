@@ -7,7 +7,6 @@ import functools
 import itertools
 import struct
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -139,7 +138,7 @@ class CpuRunner:
         self._plans: list[_Plan] = []
         self._plans_by_sizes: dict[GivenSizes, list[_Plan]] = {}
         self.replay: Callable[[tuple[Any, ...], Any], Any] = types.MethodType(self._replay, self._plans)
-        weakref.finalize(self, support().free_scratch).atexit = False
+        self._scratch_user = support().scratch_user()
 
     @cached_property
     def _strided(self) -> _LoadedCode | None:

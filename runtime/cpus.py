@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from tilewright.dsl.errors import Error
+from tilewright.runtime.exclusive import exclusive
 from tilewright.runtime.targets import CpuTarget
 
 KIB = 1024
@@ -146,6 +147,7 @@ def _arm_host_features() -> frozenset[str]:
 
 
 @functools.cache
+@exclusive()
 def host_cpu() -> CpuTarget:
     from llvmlite import binding
 

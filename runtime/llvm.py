@@ -5,28 +5,30 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
-import threading
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal, Protocol, overload
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, overload
 
 from llvmlite import binding
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 from tilewright.runtime.cpus import llvm_features
+from tilewright.runtime.exclusive import exclusive
 from tilewright.runtime.targets import CpuTarget
 
-# Target machines and the JIT are shared. Holding the lock across a fork keeps the child from inheriting it locked.
-_LOCK = threading.RLock()
-os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 _library_numbers = itertools.count()
+_loaded: dict[weakref.ref[Library], Any] = {}  # llvmlite's trackers, which unload their code when they go
+_unused: list[weakref.ref[Library]] = []
 
 
-class Library(Protocol):
-    """Loaded code, which is unloaded when this object goes."""
+class Library:
+    """Loaded code. Once this object has gone, the next load unloads it: a `__del__` could run at any moment."""
+
+    def __init__(self, addresses: dict[str, int]) -> None:
+        self._addresses = addresses
 
     def __getitem__(self, symbol: str) -> int:
-        """The address of `symbol`."""
+        return self._addresses[symbol]
 
 
 @functools.cache
@@ -52,7 +54,7 @@ def parsed(source: str | bytes, *others: str | bytes) -> Iterator[Any]:
         return module
 
     # A context keeps every type and constant it has seen, so each module gets its own.
-    with _LOCK, binding.create_context() as context, parse(source) as module:
+    with exclusive(), binding.create_context() as context, parse(source) as module:
         for other in others:
             linked = parse(other)
             linked.triple, linked.data_layout = module.triple, module.data_layout
@@ -85,12 +87,14 @@ def compile_module(module: Any, target: CpuTarget, *, assembly: bool = False) ->
 def compile_ir(text: str | bytes, target: CpuTarget, *, assembly: Literal[False] = False) -> bytes: ...
 @overload
 def compile_ir(text: str | bytes, target: CpuTarget, *, assembly: Literal[True]) -> str: ...
+@exclusive()
 def compile_ir(text: str | bytes, target: CpuTarget, *, assembly: bool = False) -> Any:
     """Position-independent object code, or assembly. The IR needs no triple, data layout or CPU attributes."""
     with parsed(text) as module:
         return compile_module(module, target, assembly=assembly)
 
 
+@exclusive()
 def as_bitcode(ir: str | bytes) -> bytes:
     """Later versions of LLVM promise to read bitcode, but not text."""
     if isinstance(ir, bytes):
@@ -99,6 +103,7 @@ def as_bitcode(ir: str | bytes) -> bytes:
         return bytes(module.as_bitcode())
 
 
+@exclusive()
 def as_text(ir: str | bytes) -> str:
     if isinstance(ir, str):
         return ir
@@ -114,11 +119,15 @@ def _jit() -> Any:
     return binding.create_lljit_compiler(use_jit_link=True)
 
 
-def load_object(object_code: bytes, symbols: Iterable[str]) -> Library:
+@exclusive()
+def load_object(object_code: bytes, symbols: Sequence[str]) -> Library:
     """Link code for this machine against the process. Raises RuntimeError if it is damaged or a symbol is missing."""
+    while _unused:
+        del _loaded[_unused.pop()]
     builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
-    with _LOCK:
-        library: Library = builder.link(_jit(), f"tilewright{next(_library_numbers)}")
+    tracker = builder.link(_jit(), f"tilewright{next(_library_numbers)}")
+    library = Library({symbol: tracker[symbol] for symbol in symbols})
+    _loaded[weakref.ref(library, _unused.append)] = tracker
     return library

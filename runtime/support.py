@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from tilewright.dsl.errors import Error
 from tilewright.runtime import cache
 from tilewright.runtime.artifact import FRAME_VERSION
 from tilewright.runtime.cpus import A53_FIX, architecture, host_cpu
+from tilewright.runtime.exclusive import exclusive
 from tilewright.runtime.files import fill_template
 from tilewright.runtime.llvm import compile_ir, load_object
 from tilewright.runtime.targets import CpuTarget
@@ -23,7 +23,6 @@ from tilewright.runtime.targets import CpuTarget
 MAX_THREADS = 256  # the number of shares in pool.ll
 POINTER_BYTES = 8
 _METH_FASTCALL = 0x80
-_loading = threading.Lock()
 
 
 def _read_ir(name: str, **values: object) -> str:
@@ -86,9 +85,10 @@ class Support:
         self.replay: Callable[[list[Any], tuple[Any, ...], Any], Any] = new_builtin(
             ("PyCFunction_NewEx", ctypes.pythonapi)
         )(ctypes.addressof(definition), None, None)
-        self.free_scratch: Callable[[], None] = procedure(library["tilewright1_free_scratch"])
         counter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
         self.within_quota: Callable[[int, bytes], int] = counter(library["tilewright1_within_quota"])
+        # An instance frees idle scratch when it goes. Its `__del__` is native, so it cannot swallow a Ctrl-C.
+        self.scratch_user = type("ScratchUser", (), {"__del__": procedure(library["tilewright1_free_scratch"])})
         os.register_at_fork(after_in_child=procedure(library["tilewright1_reset_pool"]))
 
 
@@ -96,5 +96,5 @@ _support = functools.cache(Support)
 
 
 def support() -> Support:
-    with _loading:  # two copies would mean two pools
+    with exclusive():  # two copies would mean two pools
         return _support()
