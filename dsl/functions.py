@@ -72,7 +72,8 @@ def checked(value: Any, condition: Any, message: str) -> Any:
 
     def check(given: Any, valid: Any) -> scalars.Scalar:
         result = scalars.as_scalar(given)
-        node = scalars.convert(result, result.dtype)
-        return scalars.Scalar(select(scalars.as_condition(valid), node, Fail(str(message), node.dtype)))
+        node = scalars.as_term(result)
+        node = select(scalars.as_condition(valid), node, Fail(str(message), node.dtype))
+        return scalars.Scalar(node, scalars.is_weak_float(result))
 
     return elementwise(check, value, condition)

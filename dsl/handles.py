@@ -12,7 +12,7 @@ from tilewright.dsl import scalars
 from tilewright.dsl.conditions import FALSE, TRUE, is_zero, non_negative, within
 from tilewright.dsl.dtypes import INT64, DType, as_dtype, is_integer
 from tilewright.dsl.errors import Error, user_line
-from tilewright.dsl.expr import Array, Axis, Fail, Read, call, cast, select
+from tilewright.dsl.expr import Array, Axis, Fail, Read, call, cast, fresh_axes, select, substitute
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, fresh_var
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import recording
@@ -37,9 +37,10 @@ class _SharedConstant(Constant):
 class Tensor(Operand, Quantised):
     """An input, a constant or a stage. Operators work on it whole, with NumPy's broadcasting."""
 
-    def __init__(self, array: Array, quantisation: Quantisation | None = None) -> None:
+    def __init__(self, array: Array, quantisation: Quantisation | None = None, weak: Array | None = None) -> None:
         self._array = array
         self._quantisation = quantisation or Quantisation()
+        self._weak = weak  # what is read instead, if the elements are weak floats, as those of where(mask, 0.1, 0.2)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -62,18 +63,18 @@ class Tensor(Operand, Quantised):
         line = user_line()
         recording().read_lines.setdefault(read, line)
         if read.static is not None:
-            return Scalar(read)
+            return Scalar(read, self._weak is not None)
         loaded = [(i, n) for i, n in zip(read.indices, self._array.shape, strict=True) if not isinstance(i, Index)]
         message = f"an index loaded from a tensor lies outside {self!r}" + (
             f" ({os.path.basename(line)})" if line else ""
         )
-        return Scalar(select(in_range(loaded), read, Fail(message, self.dtype)))
+        return Scalar(select(in_range(loaded), read, Fail(message, read.dtype)), self._weak is not None)
 
     def get(self, key: Any, default: Any = 0) -> Scalar:
         """The element at `key`, or `default` where that lies outside."""
         read = self._read(key)
         inside = in_range(list(zip(read.indices, self._array.shape, strict=True)))
-        return scalars.where(Scalar(inside), Scalar(read), default)
+        return scalars.where(Scalar(inside), Scalar(read, self._weak is not None), default)
 
     def _read(self, key: Any) -> Read:
         parts = tuple(key) if isinstance(key, tuple | list) else (key,)
@@ -82,10 +83,10 @@ class Tensor(Operand, Quantised):
         if len(parts) != self.ndim:
             raise Error(f"{self!r} has {self.ndim} axes, but is read with {len(parts)} indices")
         array = self._array.in_this_op() if isinstance(self._array, _SharedConstant) else self._array
-        return Read(array, tuple(map(as_position, parts)))
+        return Read(self._weak or array, tuple(map(as_position, parts)))
 
     def astype(self, dtype: Any) -> Any:
-        return self if as_dtype(dtype) == self.dtype and self.scale is None else super().astype(dtype)
+        return Tensor(self._array) if as_dtype(dtype) == self.dtype and self.scale is None else super().astype(dtype)
 
     def _apply(self, function: Callable[..., Scalar], *operands: Any) -> Any:
         return elementwise(function, *operands)
@@ -173,6 +174,19 @@ def compute_stage(axes: tuple[Axis, ...], value: Any, name: str = "") -> Tensor:
     return Tensor(stage)
 
 
+def shorthand_stage(axes: tuple[Axis, ...], value: Any) -> Tensor:
+    """The stage of an operation on whole tensors. Unlike one that the user declares, it leaves weak floats weak."""
+    result = as_scalar(value)
+    stage = compute_stage(axes, result)
+    if not scalars.is_weak_float(result):
+        return stage
+    body = scalars.as_term(result)
+    if body.dtype == stage.dtype:
+        return Tensor(stage._array, weak=stage._array)
+    own, values = fresh_axes(axes)
+    return Tensor(stage._array, weak=compute_stage(own, Scalar(substitute(body, values)))._array)
+
+
 def axis_names(array: Array) -> list[str]:
     return (
         [a.var.name for a in array.axes] if isinstance(array, Compute) else [f"i{d}" for d in range(len(array.shape))]
@@ -203,9 +217,9 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     def element(x: Tensor) -> Scalar:
         return x[tuple(0 if n is ONE else i for i, n in zip(at[len(at) - x.ndim :], x._array.shape, strict=True))]
 
-    return compute_stage(axes, function(*[element(x) if isinstance(x, Tensor) else x for x in given]))
+    return shorthand_stage(axes, function(*[element(x) if isinstance(x, Tensor) else x for x in given]))
 
 
 def copy_of(tensor: Tensor) -> Tensor:
     """The same values, in a stage of their own."""
-    return Tensor(array_of(elementwise(lambda value: value, tensor)), tensor._quantisation)
+    return Tensor(array_of(elementwise(lambda value: value, Tensor(tensor._array))), tensor._quantisation)

@@ -12,19 +12,17 @@ from tilewright.dsl.conditions import TRUE, less
 from tilewright.dsl.errors import Error, suggest
 from tilewright.dsl.expr import (
     Axis,
-    Call,
     Cast,
-    Const,
     Fail,
+    Read,
     Reduce,
     ReduceKind,
-    Select,
-    call,
     cast,
     const,
     identity,
     row_major,
     select,
+    walk,
 )
 from tilewright.dsl.handles import (
     Tensor,
@@ -36,12 +34,13 @@ from tilewright.dsl.handles import (
     make_axes,
     size_value,
 )
-from tilewright.dsl.index import ZERO, Cond, Index, product
+from tilewright.dsl.index import ZERO, Cond, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import recording
-from tilewright.dsl.scalars import Scalar, as_condition, as_scalar, common_dtype, convert
+from tilewright.dsl.scalars import Scalar, as_condition, as_scalar, as_term, common_dtype, convert, is_weak_float
 from tilewright.dsl.spec import as_extent, as_extents
 from tilewright.dsl.tensors import Scatter
+from tilewright.dsl.weak_floats import widened_term
 
 Formula = Callable[..., Any]
 _COMBINE: dict[str, Literal["sum", "max", "min", "last"]] = {"add": "sum", "max": "max", "min": "min", "set": "last"}
@@ -98,35 +97,25 @@ def _accumulator(value: dtypes.DType, asked: Any) -> tuple[dtypes.DType, dtypes.
     return gathered, value if dtypes.is_float(value) else gathered
 
 
-def _widen(term: Expr, dtype: dtypes.DType) -> Expr:
-    """`term` as `dtype`. A float16 product is formed in the wider dtype, so that only the total is rounded."""
-    if term.dtype == dtypes.FLOAT16 and dtypes.is_float(dtype):
-        if isinstance(term, Call) and term.op == "mul":
-            return call("mul", *[cast(arg, dtype) for arg in term.args])
-        if isinstance(term, Select):
-            return select(term.cond, _widen(term.then, dtype), _widen(term.otherwise, dtype))
-    return cast(term, dtype)
-
-
 def _reduction(kind: ReduceKind, meaning: str) -> Callable[..., Scalar]:
     def reduction(term: Formula, over: Any, *, where: Formula | None = None, dtype: Any = None) -> Scalar:
         axes = _axes_of(term, over, "r")
         at = axis_values(axes)
         value = _one_value(term(*at))
-        node = convert(value, value.dtype)
+        node, weak = as_term(value, dtype), is_weak_float(value) and dtype is None
         counted = TRUE if where is None else as_condition(where(*at))
         if kind in ("sum", "prod"):
-            gathered, result = _accumulator(value.dtype, dtype)
-            node = _widen(node, gathered)
+            gathered, result = _accumulator(node.dtype, dtype)
+            node = widened_term(node, gathered)
         else:
             for axis in axes if where is None else ():
                 add_requirement(less(0, axis.extent), f"tw.{kind} over {axis.var} of extent {axis.extent} has no terms")
             if kind in ("argmax", "argmin"):
                 return _position_of_extreme(kind, axes, node, counted, dtype)
-            result = value.dtype if dtype is None else dtypes.as_dtype(dtype)
+            result = node.dtype if dtype is None else dtypes.as_dtype(dtype)
             node = cast(node, result)
         if node.dtype != dtypes.BOOL:
-            return Scalar(cast(Reduce(kind, axes, node, counted, identity(kind, node.dtype), ZERO), result))
+            return Scalar(cast(Reduce(kind, axes, node, counted, identity(kind, node.dtype), ZERO), result), weak)
         any_true = kind in ("sum", "max")
         start = const(not any_true, dtypes.UINT8)
         return Scalar(
@@ -191,7 +180,8 @@ def scatter(
     if len(target) != len(extents):
         raise Error(f"the tensor has {len(extents)} axes, but `at` gives {len(target)} indices")
     term, start = _one_value(value(*point)), as_scalar(init)
-    if not isinstance(start.node, Const | Index | Cond) or not all(var.is_size for var in start.node.variables):
+    is_plain = not any(isinstance(node, Read | Reduce | Fail) for node in walk(start.node))
+    if not is_plain or not all(var.is_size for var in start.node.variables):
         raise Error("the `init` of a scatter is a number; add a tensor to the result instead")
     gathered = result = common_dtype(term, start) if term.dtype != dtypes.BOOL else term.dtype
     if combine == "add" or dtype is not None:
@@ -205,7 +195,7 @@ def scatter(
         message = f"a scatter's target lies outside its tensor of shape ({', '.join(map(str, extents))})"
         landed = select(in_range(list(zip(target, extents, strict=True))), TRUE, Fail(message, dtypes.BOOL))
         counted = select(counted, landed, const(False, dtypes.BOOL))
-    node = convert(term, gathered) if term.weak else _widen(term.node, gathered)
+    node = convert(term, gathered) if term.weak else widened_term(term.node, gathered)
     label = _stage_name(name)
     stage = Scatter(
         label * (gathered == result), extents, gathered, axes, target, node, counted, how, convert(start, gathered)

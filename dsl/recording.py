@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from tilewright.dsl.dtypes import FLOAT32, DType
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Array, Read
 from tilewright.dsl.limits import MAX_STAGES
@@ -22,6 +23,8 @@ class Recording:
     named: set[Array] = field(default_factory=set)
     constants: dict[Array, Array] = field(default_factory=dict)  # this op's own copy of each `tw.const` that it reads
     scope: str = ""
+    weak_float: DType = FLOAT32  # see `weak_floats`
+    wants_float64: bool = False
     _calls: Counter[str] = field(default_factory=Counter)
 
     def add_stage(self, stage: Array) -> None:
@@ -59,8 +62,8 @@ def recording() -> Recording:
 
 
 @contextmanager
-def record() -> Iterator[Recording]:
-    token = _current.set(Recording())
+def record(weak_float: DType = FLOAT32) -> Iterator[Recording]:
+    token = _current.set(Recording(weak_float=weak_float))
     try:
         yield recording()
     finally:

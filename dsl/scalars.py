@@ -13,6 +13,7 @@ from tilewright.dsl.dtypes import (
     BOOL,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     INT8,
     INT64,
     UINT8,
@@ -27,13 +28,15 @@ from tilewright.dsl.dtypes import (
     working_dtype,
 )
 from tilewright.dsl.errors import Error
-from tilewright.dsl.expr import Bitcast, call, cast, const, constant_value, select
+from tilewright.dsl.expr import Bitcast, call, cast, const, constant_value, reads, select
 from tilewright.dsl.index import Cond, Index
 from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH, MAX_INDEX_FACTOR, MAX_INDEX_WEIGHT
 from tilewright.dsl.nodes import Expr
+from tilewright.dsl.weak_floats import ask_for_float64, may_outgrow_float16, rounded_like_float16, weak_float
 
 # The low bits of a sum or a product follow from those of its operands. The low bits of these do not.
 _NEED_WHOLE_OPERANDS = ("maximum", "minimum", "floordiv", "mod", "shl", "shr", "pow")
+_BITWISE = ("and", "or", "xor", "shl", "shr")
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -83,7 +86,7 @@ class Operand:
 
     def astype(self, dtype: Any) -> Any:
         """Convert. Integers wrap; float to integer truncates and saturates, with NaN giving 0."""
-        return self._apply(lambda a: Scalar(cast(as_scalar(a).node, as_dtype(dtype))), self)
+        return self._apply(lambda a: Scalar(_cast(as_scalar(a), as_dtype(dtype))), self)
 
 
 def _outgrows_indices(node: Expr) -> bool:
@@ -94,7 +97,7 @@ def _outgrows_indices(node: Expr) -> bool:
 
 
 class Scalar(Operand):
-    """One value inside an op. A weak one (a literal, an axis, a size) takes the dtype of what it meets."""
+    """One value inside an op. A weak one (made of literals, axes and sizes) takes the dtype of what it meets."""
 
     def __init__(self, node: Expr, weak: bool = False) -> None:
         if node.depth > MAX_EXPRESSION_DEPTH:
@@ -166,6 +169,16 @@ def as_condition(value: Any) -> Expr:
     return cast(as_scalar(value).node, BOOL)
 
 
+def is_weak_float(value: Scalar) -> bool:
+    return value.weak and is_float(value.dtype)
+
+
+def _cast(value: Scalar, dtype: DType) -> Expr:
+    if value.weak and (value.node.dtype, dtype) == (FLOAT32, FLOAT64):
+        ask_for_float64()
+    return cast(value.node, dtype)
+
+
 def convert(value: Scalar, dtype: DType) -> Expr:
     """`value` as `dtype`. Like NumPy, this refuses a literal that does not fit."""
     known = constant_value(value.node) if value.weak else None
@@ -174,9 +187,24 @@ def convert(value: Scalar, dtype: DType) -> Expr:
         if not least <= known <= greatest:
             raise Error(f"the integer {known} does not fit {dtype}: widen the other operand with .astype")
         return const(known, dtype)
-    if known is not None and is_float(dtype):
+    if isinstance(known, int) and is_float(dtype):
         return const(float(known), dtype)
-    return cast(value.node, dtype)
+    return _cast(value, dtype)
+
+
+def as_term(value: Scalar, asked: Any = None) -> Expr:
+    """The node of a value that meets no tensor, but may be on its way into the dtype `asked`."""
+    if not is_weak_float(value):
+        return convert(value, value.dtype)
+    return convert(value, FLOAT64 if asked is not None and as_dtype(asked) == FLOAT64 else weak_float())
+
+
+def _settled(dtype: DType, *operands: Scalar) -> tuple[DType, bool]:
+    """What to compute in, where promotion gives `dtype`, and whether the result is weak."""
+    if not is_float(dtype):
+        return dtype, is_integer(dtype) and all(value.weak for value in operands)
+    weak = all(value.weak or value.dtype == BOOL and not reads(value.node) for value in operands)
+    return (weak_float(), True) if weak and any(value.weak for value in operands) else (dtype, False)
 
 
 def common_dtype(left: Scalar, right: Scalar) -> DType:
@@ -225,8 +253,7 @@ def _compare_integers(op: str, left: Scalar, right: Scalar) -> Expr:
 
 def _power(base: Scalar, exponent: Scalar) -> Scalar:
     dtype, known = common_dtype(base, exponent), constant_value(exponent.node)
-    dtype = INT8 if dtype == BOOL else dtype
-    weak = base.weak and exponent.weak and is_integer(dtype)
+    dtype, weak = _settled(INT8 if dtype == BOOL else dtype, base, exponent)
     if is_integer(dtype) and known is None:
         return Scalar(_call("pow", base, exponent, dtype), weak)
     result = base = Scalar(convert(base, dtype), weak)
@@ -239,24 +266,24 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
     if not is_float(dtype):
         raise Error(f"an integer cannot be raised to the power {known}: convert it with .astype('float32')")
     if known == 0.5:
-        return Scalar(call("sqrt", base.node))
+        return Scalar(call("sqrt", base.node), weak)
     if is_integer(exponent.dtype):
         return _whole_power(base, exponent)
-    return Scalar(call("pow", base.node, convert(exponent, dtype)))
+    return Scalar(call("pow", base.node, convert(exponent, dtype)), weak)
 
 
 def _whole_power(base: Scalar, exponent: Scalar) -> Scalar:
     """A float to an integer power. An exponent that is too large for a float rounds to an even one."""
-    dtype, known = base.dtype, constant_value(exponent.node)
+    dtype, known = base.node.dtype, constant_value(exponent.node)
     reach = abs(known) if known is not None else max(map(abs, value_range(exponent.dtype)))
     if reach <= exact_integers(dtype):
-        return Scalar(call("pow", base.node, convert(exponent, dtype)))
+        return Scalar(call("pow", base.node, convert(exponent, dtype)), base.weak)
     wide = working_dtype(dtype)
     power, limit = Scalar(call("pow", cast(base.node, wide), convert(exponent, wide))), exact_integers(wide)
     if reach > limit and not (constant_value(base.node) or 0) > 0:
         lost_odd = ((exponent > limit) | (exponent < -limit)) & (exponent & 1 == 1)
         power = where(lost_odd, where((base < 0) | (1 / base < 0), -power, power), power)
-    return Scalar(cast(power.node, dtype))
+    return Scalar(cast(power.node, dtype), base.weak)
 
 
 def _is_axis_or_size(value: Scalar) -> bool:
@@ -270,12 +297,25 @@ def _call(op: str, left: Scalar, right: Scalar, dtype: DType) -> Expr:
     return call(op, convert(left, dtype), convert(right, dtype))
 
 
+def _in_float32(op: str, left: Scalar, right: Scalar) -> Scalar:
+    """float16 with a weak value, which may lie beyond its range where the result does not."""
+    operands = [
+        Scalar(rounded_like_float16(convert(x, FLOAT32)) if x.weak else cast(x.node, FLOAT32)) for x in (left, right)
+    ]
+    result = binary(op, *operands)
+    return result if result.dtype == BOOL else Scalar(cast(result.node, FLOAT16))
+
+
 def binary(op: str, first: Any, second: Any) -> Scalar:
     left, right = as_scalar(first), as_scalar(second)
     if left.weak and right.weak and isinstance(left.node, Index) and isinstance(right.node, Index):
         result = _index_binary(op, left.node, right.node)
         if result is not None:
             return Scalar(result, isinstance(result, Index))
+    stays_whole = op in _BITWISE or op == "pow" and is_integer(right.dtype)
+    outgrows = any(value.weak and may_outgrow_float16(value.node) for value in (left, right))
+    if outgrows and not stays_whole and common_dtype(left, right) == FLOAT16:
+        return _in_float32(op, left, right)
     if op == "pow":
         return _power(left, right)
     if op in ("lt", "le", "eq", "ne") and is_integer(left.dtype) and is_integer(right.dtype):
@@ -285,15 +325,16 @@ def binary(op: str, first: Any, second: Any) -> Scalar:
         dtype = FLOAT32
     elif op == "atan2":
         dtype = promote(dtype, FLOAT16)
-    elif op in ("and", "or", "xor", "shl", "shr") and is_float(dtype):
+    elif op in _BITWISE and is_float(dtype):
         raise Error(f"& | ^ << >> need integers or bool, not {left.dtype} and {right.dtype}; bracket each comparison")
     elif dtype == BOOL:
         if op == "sub":
             raise Error("bool values cannot be subtracted: use ^, or convert them with .astype")
         op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}.get(op, op)
         dtype = BOOL if op in ("and", "or", "xor", "eq", "ne") else INT8
+    dtype, weak = _settled(dtype, left, right)
     node = _call(op, left, right, dtype)
-    return Scalar(node, left.weak and right.weak and is_integer(node.dtype))
+    return Scalar(node, weak and node.dtype != BOOL)
 
 
 def unary(op: str, operand: Any) -> Scalar:
@@ -308,13 +349,13 @@ def unary(op: str, operand: Any) -> Scalar:
         raise Error(f"{'~' if op == 'not' else '-'} does not apply to {dtype}")
     if op not in ("neg", "abs", "not"):
         dtype = promote(dtype, FLOAT16)
-    return Scalar(call(op, convert(value, dtype)), value.weak and is_integer(dtype))
+    dtype, weak = _settled(dtype, value)
+    return Scalar(call(op, convert(value, dtype)), weak)
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Scalar:
     cond, then, otherwise = as_condition(condition), as_scalar(if_true), as_scalar(if_false)
-    dtype = common_dtype(then, otherwise)
-    weak = then.weak and otherwise.weak and is_integer(dtype)
+    dtype, weak = _settled(common_dtype(then, otherwise), then, otherwise)
     if weak and isinstance(cond, Cond) and isinstance(then.node, Index) and isinstance(otherwise.node, Index):
         return Scalar(choose_index(cond, then.node, otherwise.node), True)
     if (then.node, otherwise.node) == (TRUE, FALSE):

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.dsl.check_reads import check_reads
 from tilewright.dsl.conditions import all_of, comparisons
+from tilewright.dsl.dtypes import FLOAT32, FLOAT64, DType, is_float
 from tilewright.dsl.errors import Error, is_users_file, suggest, user_line
 from tilewright.dsl.expr import Array, Reduce, walk
 from tilewright.dsl.facts import Facts
@@ -117,9 +118,7 @@ def trace(definition: Definition, args: Sequence[Any], keywords: Mapping[str, An
     """Every failure, Python's own included, is an `Error` at the user's innermost line."""
     tensors, attributes = definition.bind(args, keywords)
     try:
-        with record() as state:
-            given = {name: _argument(name, value) for name, value in tensors.items()}
-            return _finish(definition.name, given, definition.apply(given, attributes), attributes, state)
+        return _trace(definition, tensors, attributes, FLOAT32)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
         line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else user_line()
@@ -127,6 +126,17 @@ def trace(definition: Definition, args: Sequence[Any], keywords: Mapping[str, An
             raise Error(f"{definition.name}: {error.message}", error.where or line) from None
         shapes = ", ".join(f"{k} is {tuple(x.shape)}" for k, x in tensors.items() if hasattr(x, "shape"))
         raise Error(f"{definition.name} raised {type(error).__name__}: {error} ({shapes})", line) from error
+
+
+def _trace(definition: Definition, tensors: dict[str, Any], attributes: dict[str, Any], weak_float: DType) -> Program:
+    given = {name: _argument(name, value) for name, value in tensors.items()}
+    inputs = [x for x in given.values() if isinstance(x, Tensor) and isinstance(array_of(x), Input)]
+    only_float64 = {x.dtype for x in inputs if is_float(x.dtype)} == {FLOAT64}
+    with record(FLOAT64 if only_float64 else weak_float) as state:
+        result = definition.apply(given, attributes)
+        if not state.wants_float64 or state.weak_float == FLOAT64:
+            return _finish(definition.name, given, result, attributes, state)
+    return _trace(definition, tensors, attributes, FLOAT64)
 
 
 def _finish(name: str, given: dict[str, Any], result: Any, attributes: dict[str, Any], state: Recording) -> Program:

@@ -239,6 +239,10 @@ class Writer:
     def operand(self, axes, dtype, depth):
         if dtype == "bool" or not self.chance(0.35):
             return self.value(axes, dtype, depth)
+        if "float" in dtype and self.chance(0.25):
+            index = self.index(axes, 1)
+            choice = f"tw.where({self.condition(axes, 0)}, 0.1, 0.7)"
+            return self.pick([index, f"(0.1 * {index})", f"({index} / 3)", f"tw.exp({index} / 9)", choice])
         return self.pick(["2", "1", "0", "3", "7"] + ["0.5", "(-1.5)"] * ("float" in dtype))
 
     def value(self, axes, dtype, depth):
