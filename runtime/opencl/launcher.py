@@ -22,6 +22,7 @@ from tilewright.runtime.opencl.programs import build_program
 
 _CHANNEL_TYPES = {FLOAT32: cl.channel_type.FLOAT, FLOAT16: cl.channel_type.HALF_FLOAT}
 _FILLED = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+_NULL = struct.pack("P", 0)  # for an empty array; pyopencl 2024.3 does not take None
 _RECOMPILE = "compile the kernel again for this device"
 
 
@@ -103,7 +104,7 @@ class Launcher:
             if size > (0 if held is None else held.size):
                 check_allocation(self._device, size)
                 self._temporaries[position] = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
-        kept: list[Any] = [*self._constants, *self._temporaries]
+        kept: list[Any] = [_NULL if each is None else each for each in (*self._constants, *self._temporaries)]
         for launch, kernel in zip(self._code.launches, self._kernels, strict=True):
             for slot, buffer in enumerate(launch.buffers):
                 if buffer >= self._argument_count:
@@ -136,7 +137,7 @@ class Launcher:
                 if items <= 0:
                     continue
                 for slot, buffer in slots:
-                    kernel.set_arg(slot, buffers[buffer])
+                    kernel.set_arg(slot, _NULL if buffers[buffer] is None else buffers[buffer])
                 if launch.checks:
                     kernel.set_arg(len(launch.buffers), flag)
                 after = [cl.enqueue_nd_range_kernel(queue, kernel, (items,), (launch.group_size,), None, after)]
