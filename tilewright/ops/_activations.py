@@ -23,7 +23,7 @@ def leaky_relu(v: Any, slope: float) -> Any:
 
 
 def elu(v: Any, scale: float) -> Any:
-    return tw.where(v > 0, v, (tw.exp(v) - 1) * scale)
+    return tw.where(v > 0, v, tw.expm1(v) * scale)
 
 
 def sigmoid(v: Any) -> Any:
@@ -36,7 +36,17 @@ def hard_sigmoid(v: Any) -> Any:
 
 
 def gelu(v: Any) -> Any:
-    return 0.5 * v * (1 + tw.erf(v * math.sqrt(0.5)))
+    return 0.5 * v * tw.erfc(v * -math.sqrt(0.5))  # 1 + erf would cancel in the negative tail
+
+
+def gelu_tanh(v: Any) -> Any:
+    held = tw.clip(v, -100, 100)  # far past where the sigmoid is flat; an overflow would make the gradient NaN
+    return v * sigmoid(math.sqrt(8 / math.pi) * (held + 0.044715 * held * held * held))
+
+
+def softplus(v: Any) -> Any:
+    """Each side of 0 is the whole function, so the gradient is right where they meet."""
+    return tw.where(v > 0, v, 0) + tw.log1p(tw.exp(tw.where(v > 0, -v, v)))
 
 
 _PLAIN = {"relu": relu, "tanh": tw.tanh, "sigmoid": sigmoid, "hard_sigmoid": hard_sigmoid}

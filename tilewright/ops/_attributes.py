@@ -11,9 +11,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import tilewright as tw
+from tilewright.dsl.conditions import all_of
 from tilewright.dsl.errors import Error, suggest
 from tilewright.dsl.expr import constant_value
+from tilewright.dsl.facts import Facts
+from tilewright.dsl.handles import size_value
+from tilewright.dsl.index import Index
+from tilewright.dsl.recording import recording
 from tilewright.dsl.scalars import Scalar, as_scalar
+from tilewright.dsl.simplify import simplify_index
 
 Size: TypeAlias = Any  # an int, or a scalar that depends on sizes given at call time
 
@@ -27,6 +33,18 @@ def settled(value: Scalar) -> Size:
     """An int in place of a scalar that is one."""
     known = constant_value(value.node)
     return value if known is None else known
+
+
+def known_of_sizes() -> Facts:
+    """What the op being traced has required so far."""
+    return Facts().assume(all_of(requirement.cond for requirement in recording().requirements))
+
+
+def simplest(size: Size) -> Size:
+    """An int if what is required of the sizes so far settles `size`, else the size in its simplest form."""
+    index = as_scalar(size).node
+    assert isinstance(index, Index)
+    return size_value(simplify_index(index, known_of_sizes()) if index.terms else index)
 
 
 def is_sequence(value: Any) -> bool:
@@ -68,34 +86,54 @@ def size(name: str, value: Any, least: int = 1) -> Size:
     return given
 
 
-def both(name: str, value: Any) -> tuple[Any, Any]:
-    """The values for height and width, from one for both or one for each."""
+def spatial_names(rank: int) -> list[str]:
+    """What messages call the axes that a window slides along."""
+    if rank == 1:
+        return ["length"]
+    return ["depth", "height", "width"][-rank:] if rank <= 3 else [f"spatial axis {d}" for d in range(rank)]
+
+
+def per_axis(name: str, value: Any, rank: int = 2) -> tuple[Any, ...]:
+    """A value for each spatial axis, from one for all or one for each."""
     values = tuple(value) if is_sequence(value) else (value,)
-    if len(values) not in (1, 2):
-        raise Error(f"{name} is one number or (height, width), not {value!r}")
-    return values[0], values[-1]
+    if len(values) not in (1, rank):
+        raise Error(f"{name} is one number or ({', '.join(spatial_names(rank))}), not {value!r}")
+    return values * (rank // len(values))
 
 
-def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
-    height, width = both(name, value)
-    return whole(name, height, least), whole(name, width, least)
+def wholes(name: str, value: Any, rank: int = 2, least: int = 1) -> tuple[int, ...]:
+    return tuple(whole(name, each, least) for each in per_axis(name, value, rank))
 
 
-def margins(padding: Any, named: tuple[str, ...] = ("same", "valid")) -> tuple[Any, Any]:
-    """For height and for width: (before, after), or one of the `named` modes."""
-    if isinstance(padding, str) and named:
-        return (one_of("padding", padding, named),) * 2
+_PADDINGS = {
+    1: " or (left, right)",
+    2: ", (height, width) or (top, left, bottom, right)",
+    3: ", (depth, height, width) or (front, top, left, back, bottom, right)",
+}
+
+
+def margins(padding: Any, rank: int = 2, named: tuple[str, ...] = ("same", "valid")) -> list[Any]:
+    """For each spatial axis: (before, after), or one of the `named` modes."""
+    if isinstance(padding, str):
+        return [one_of("padding", padding, named)] * rank
     values = [whole("padding", side, 0) for side in (padding if is_sequence(padding) else (padding,))]
-    if len(values) not in (1, 2, 4):
-        raise Error(f"padding is one number, (height, width) or (top, left, bottom, right), not {padding!r}")
-    top, left, bottom, right = values * (4 // len(values))
-    return (top, bottom), (left, right)
+    if len(values) not in (1, rank, 2 * rank):
+        raise Error(f"padding is one number{_PADDINGS[rank]}, not {padding!r}")
+    sides = values * (2 * rank // len(values))
+    return list(zip(sides[:rank], sides[rank:], strict=True))
 
 
 def axis_number(name: str, value: Any, rank: int) -> int:
     if not -rank <= whole(name, value) < rank:
         raise Error(f"{name}={value} is not one of the {rank} axes")
     return int(value) % rank
+
+
+def axis_numbers(axes: Iterable[Any], rank: int) -> list[int]:
+    numbers = [axis_number("axes", axis, rank) for axis in axes]
+    if len(set(numbers)) < len(numbers):
+        raise Error(f"axes={list(axes)} names an axis twice")
+    return numbers
 
 
 def simple_fraction(value: float) -> Fraction:

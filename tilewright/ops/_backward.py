@@ -24,7 +24,7 @@ def adjoint(linear: Callable[[Tensor], Tensor], shape: Any, dy: Tensor) -> Tenso
 def check_gradient(dy: Tensor, image: Layout, window: Window) -> None:
     height, width = image.sizes("dy", unquantised("dy", dy))[2:4]
     tw.require(
-        (height == window.rows.count) & (width == window.columns.count),
+        (height == window.counts[0]) & (width == window.counts[1]),
         f"dy has height and width {height, width}, but input_size={window.plane} with this kernel, stride and "
         f"padding gives {window.counts}",
     )

@@ -1,4 +1,4 @@
-"""Convolution and transposed convolution."""
+"""Convolution and transposed convolution, along one, two or three axes."""
 
 from __future__ import annotations
 
@@ -12,33 +12,47 @@ from tilewright.dsl.dtypes import FLOAT32, INT64, is_float, is_integer, working_
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
 from tilewright.ops._activations import activation_named
-from tilewright.ops._attributes import Size, margins, pair, settled, whole
-from tilewright.ops._layouts import LANES, Layout, need_tensor, with_axes
-from tilewright.ops._numbers import output_scale, per_channel, saturate, zero_of
+from tilewright.ops._attributes import Size, margins, settled, spatial_names, whole, wholes
+from tilewright.ops._layouts import (
+    LANES,
+    Layout,
+    need_tensor,
+    of_rank,
+    place_names,
+    spatial_letters,
+    tap_names,
+    with_axes,
+)
+from tilewright.ops._numbers import output_scale, per_channel, stored, zero_of
 from tilewright.ops._windows import Slide, Window, sliding
 
 
 class _Filter:
-    """The weights, read as (o, i, ky, kx) within a group. `whole_axis`, "O" or "I", runs over all groups."""
+    """The weights, read as (o, i, *taps) within a group. `whole_axis`, "O" or "I", runs over all groups."""
 
-    def __init__(self, w: Any, weight_layout: Any, groups: Any, whole_axis: str) -> None:
-        self.w, self.order, self.whole_axis = need_tensor("w", w), str(weight_layout).strip().upper(), whole_axis
-        if sorted(self.order) != sorted("OIHW"):
-            raise Error(f"weight_layout must be the letters O, I, H and W in some order, not {weight_layout!r}")
-        if w.ndim != 4:
-            raise Error(f"w has shape {w.shape}, but weight_layout={self.order!r} has 4 axes")
+    def __init__(self, w: Any, weight_layout: Any, groups: Any, whole_axis: str, rank: int) -> None:
+        self.w, self.whole_axis, self.letters = need_tensor("w", w), whole_axis, "OI" + spatial_letters(rank)
+        self.order = str(weight_layout).strip().upper()
+        if rank == 1:
+            self.order = self.order.replace("L", "W")
+        if sorted(self.order) != sorted(self.letters):
+            listed = f"{', '.join(self.letters[:-1])} and W"
+            raise Error(f"weight_layout must be the letters {listed} in some order, not {weight_layout!r}")
+        if w.ndim != rank + 2:
+            raise Error(f"w has shape {w.shape}, but weight_layout={self.order!r} has {rank + 2} axes")
         self.groups = whole("groups", groups, 1)
         sizes = dict(zip(self.order, w.shape, strict=True))
         total = sizes[whole_axis]
         tw.require(total % self.groups == 0, f"groups={groups} does not divide the {total} channels of w")
-        tw.require((sizes["H"] >= 1) & (sizes["W"] >= 1), f"the kernel of w, shape {w.shape}, is empty")
+        for letter in self.letters[2:]:
+            tw.require(sizes[letter] >= 1, f"the kernel of w, shape {w.shape}, is empty")
         sizes[whole_axis] = total // self.groups
-        self.outputs, self.inputs, self.taps = sizes["O"], sizes["I"], (sizes["H"], sizes["W"])
+        self.outputs, self.inputs, self.taps = sizes["O"], sizes["I"], [sizes[each] for each in self.letters[2:]]
         if w.axis not in (None, self.order.index("O")):
             raise Error(f"w may have a scale per output channel, axis {self.order.index('O')}, not axis {w.axis}")
 
     def __getitem__(self, position: tuple[Any, ...]) -> Any:
-        at = dict(zip("OIHW", position, strict=True))
+        at = dict(zip(self.letters, position, strict=True))
         return self.w[tuple(at[axis] for axis in self.order)]
 
     def for_each_output(self, values: Any) -> Any:
@@ -111,44 +125,48 @@ class _Arithmetic:
             steps = self._activate(total.astype(FLOAT32) * per_channel(unit / self.scale, channel, FLOAT32))
         else:
             steps = self._activate(total.astype(FLOAT32) * per_channel(unit, channel, FLOAT32)) / self.scale
-        return saturate(tw.rint(steps) + self.zero, self.x.dtype)
+        return stored(steps, self.zero, self.x.dtype)
 
 
-@tw.op
-def conv2d(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    activation: str | None = None,
-    alpha: float | None = None,
-    layout: str = "NCHW",
-    weight_layout: str = "OIHW",
-    out_scale: float | None = None,
-    out_zero_point: int | None = None,
-) -> Tensor:
-    """Cross-correlate images with a filter, add a bias, and apply an activation."""
-    image, weights = Layout.named(layout), _Filter(w, weight_layout, groups, "O")
-    batch, channels, *plane = image.sizes("x", x)
-    weights.check_channels(image, channels)
-    window = sliding(tuple(plane), weights.taps, stride, padding, dilation)
-    arithmetic = _Arithmetic(x, weights, bias, activation, alpha, out_scale, out_zero_point)
+def _conv(rank: int) -> tw.Op:
+    @of_rank(rank, "conv")
+    def conv(
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None = None,
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        activation: str | None = None,
+        alpha: float | None = None,
+        layout: str = "NC" + spatial_letters(rank),
+        weight_layout: str = "OI" + spatial_letters(rank),
+        out_scale: float | None = None,
+        out_zero_point: int | None = None,
+    ) -> Tensor:
+        """Cross-correlate images with a filter, add a bias, and apply an activation."""
+        image, weights = Layout.named(layout, rank=rank), _Filter(w, weight_layout, groups, "O", rank)
+        batch, channels, *plane = image.sizes("x", x)
+        weights.check_channels(image, channels)
+        window = sliding(plane, weights.taps, stride, padding, dilation)
+        arithmetic = _Arithmetic(x, weights, bias, activation, alpha, out_scale, out_zero_point)
 
-    def element(n: Any, c: Any, y: Any, x_: Any) -> Any:
-        first = c // weights.outputs * weights.inputs if groups > 1 else 0
+        def element(n: Any, c: Any, *place: Any) -> Any:
+            first = c // weights.outputs * weights.inputs if groups > 1 else 0
 
-        def term(i: Any, ky: Any, kx: Any) -> Any:
-            pixel = x.get(image.at(n, first + i, *window.at(y, x_, ky, kx)), zero_of(x))
-            return arithmetic.product(pixel, weights[c, i, ky, kx], c)
+            def term(i: Any, *taps: Any) -> Any:
+                pixel = x.get(image.at(n, first + i, *window.at(place, taps)), zero_of(x))
+                return arithmetic.product(pixel, weights[c, i, *taps], c)
 
-        return arithmetic.finish(tw.sum(term, over=(weights.inputs, *weights.taps)), c)
+            total = tw.sum(with_axes(["i", *tap_names(rank)], term), over=(weights.inputs, *weights.taps))
+            return arithmetic.finish(total, c)
 
-    result = image.compute((batch, weights.outputs * groups, *window.counts), element)
-    return result.quantised(arithmetic.scale, arithmetic.zero)
+        result = image.compute((batch, weights.outputs * groups, *window.counts), element)
+        return result.quantised(arithmetic.scale, arithmetic.zero)
+
+    return conv
 
 
 def _spread(what: str, slide: Slide, padding: Any, extra: int, wanted: Size) -> Slide:
@@ -174,54 +192,69 @@ def _spread(what: str, slide: Slide, padding: Any, extra: int, wanted: Size) -> 
     return replace(slide, size=size, before=before)
 
 
-@tw.op
-def deconv2d(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    output_size: Any = None,
-    dilation: Any = 1,
-    groups: int = 1,
-    activation: str | None = None,
-    alpha: float | None = None,
-    layout: str = "NCHW",
-    weight_layout: str = "IOHW",
-    out_scale: float | None = None,
-    out_zero_point: int | None = None,
-) -> Tensor:
-    """Transposed convolution: each pixel adds a copy of the filter to the output, whose border `padding` crops."""
-    image, weights = Layout.named(layout), _Filter(w, weight_layout, groups, "I")
-    batch, channels, *plane = image.sizes("x", x)
-    weights.check_channels(image, channels)
-    strides, dilations = pair("stride", stride), pair("dilation", dilation)
-    slides = [Slide(0, weights.taps[d], strides[d], dilations[d], 0, 0, plane[d]) for d in (0, 1)]
-    wanted = (None, None) if output_size is None else image.plane("output_size", output_size)
-    extra = pair("output_padding", output_padding, 0)
-    window = Window(*map(_spread, ("height", "width"), slides, margins(padding), extra, wanted))
-    arithmetic = _Arithmetic(x, weights, bias, activation, alpha, out_scale, out_zero_point)
-    sizes = batch, weights.outputs * groups, *window.plane
+def _overlapping_copies(arithmetic: _Arithmetic, image: Layout, window: Window, batch: Size) -> Tensor:
+    """The sum of a copy of the filter for each pixel of the input."""
+    x, weights, rank = arithmetic.x, arithmetic.weights, image.rank
+    over = {"g": weights.groups} if weights.groups > 1 else {}  # a single group needs no axis
+    over.update(n=batch, i=weights.inputs, **dict(zip(place_names(rank), window.counts, strict=True)))
+    over.update(c=weights.outputs, **dict(zip(tap_names(rank), window.taps, strict=True)))
 
-    def target(g: Any, n: Any, i: Any, y: Any, x_: Any, c: Any, ky: Any, kx: Any) -> Any:
-        return image.at(n, g * weights.outputs + c, *window.at(y, x_, ky, kx))
+    def parts(point: tuple[Any, ...]) -> tuple[Any, ...]:
+        g, n, i, *rest = point if "g" in over else (0, *point)
+        return g, n, i, rest[:rank], rest[rank], rest[rank + 1 :]
 
-    def term(g: Any, n: Any, i: Any, y: Any, x_: Any, c: Any, ky: Any, kx: Any) -> Any:
+    def target(*point: Any) -> Any:
+        g, n, _, place, c, taps = parts(point)
+        return image.at(n, g * weights.outputs + c, *window.at(place, taps))
+
+    def term(*point: Any) -> Any:
+        g, n, i, place, c, taps = parts(point)
         source = g * weights.inputs + i
-        return arithmetic.product(x[image.at(n, source, y, x_)], weights[c, source, ky, kx], g * weights.outputs + c)
+        return arithmetic.product(x[image.at(n, source, *place)], weights[c, source, *taps], g * weights.outputs + c)
 
-    over = {"g": groups, "n": batch, "i": weights.inputs, "y": plane[0], "x": plane[1], "c": weights.outputs}
-    over.update(ky=weights.taps[0], kx=weights.taps[1])
-    fixed = (0,) if groups == 1 else ()  # a single group needs no axis
-    names = list(over)[len(fixed) :]
-    total = tw.scatter(
-        image.shape(*sizes),
-        over=[over[name] for name in names],
-        at=with_axes(names, lambda *point: target(*fixed, *point)),
-        value=lambda *point: term(*fixed, *point),
-        name="sum",
-    )
-    result = image.compute(sizes, lambda n, c, y, x_: arithmetic.finish(total[image.at(n, c, y, x_)], c))
-    return result.quantised(arithmetic.scale, arithmetic.zero)
+    shape = image.shape(batch, weights.outputs * weights.groups, *window.plane)
+    return tw.scatter(shape, list(over.values()), with_axes(list(over), target), term, name="sum")
+
+
+def _deconv(rank: int) -> tw.Op:
+    @of_rank(rank, "deconv")
+    def deconv(
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None = None,
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        output_size: Any = None,
+        dilation: Any = 1,
+        groups: int = 1,
+        activation: str | None = None,
+        alpha: float | None = None,
+        layout: str = "NC" + spatial_letters(rank),
+        weight_layout: str = "IO" + spatial_letters(rank),
+        out_scale: float | None = None,
+        out_zero_point: int | None = None,
+    ) -> Tensor:
+        """Transposed convolution: each pixel adds a copy of the filter to the output, whose border `padding` crops."""
+        image, weights = Layout.named(layout, rank=rank), _Filter(w, weight_layout, groups, "I", rank)
+        batch, channels, *plane = image.sizes("x", x)
+        weights.check_channels(image, channels)
+        steps = zip(weights.taps, wholes("stride", stride, rank), wholes("dilation", dilation, rank), strict=True)
+        slides = [Slide(0, *each, 0, 0, count) for each, count in zip(steps, plane, strict=True)]
+        wanted = (None,) * rank if output_size is None else image.plane("output_size", output_size)
+        extra = wholes("output_padding", output_padding, rank, 0)
+        window = Window(list(map(_spread, spatial_names(rank), slides, margins(padding, rank), extra, wanted)))
+        arithmetic = _Arithmetic(x, weights, bias, activation, alpha, out_scale, out_zero_point)
+        total = _overlapping_copies(arithmetic, image, window, batch)
+        result = image.compute(
+            (batch, weights.outputs * groups, *window.plane),
+            lambda n, c, *place: arithmetic.finish(total[image.at(n, c, *place)], c),
+        )
+        return result.quantised(arithmetic.scale, arithmetic.zero)
+
+    return deconv
+
+
+conv1d, conv2d, conv3d = map(_conv, (1, 2, 3))
+deconv1d, deconv2d, deconv3d = map(_deconv, (1, 2, 3))

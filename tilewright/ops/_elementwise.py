@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import tilewright as tw
-from tilewright.dsl.dtypes import FLOAT32, INT32, INT64, as_dtype, is_float, working_dtype
+from tilewright.dsl.dtypes import FLOAT32, FLOAT64, as_dtype, is_float, working_dtype
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor, elementwise
 from tilewright.dsl.spec import spec
 from tilewright.ops import _activations
 from tilewright.ops._activations import activation_named
+from tilewright.ops._attributes import one_of, real
 from tilewright.ops._layouts import need_tensor
-from tilewright.ops._numbers import per_channel, saturate, unquantised
+from tilewright.ops._numbers import float_result, offset_dtype, per_channel, real_value, stored, unquantised
 
 
 def _in_floats(function: Callable[[Any], Any], x: Tensor) -> Any:
-    result = x.dtype if is_float(unquantised("x", x).dtype) else FLOAT32
+    result = float_result(unquantised("x", x))
     return elementwise(lambda v: function(v.astype(working_dtype(result))).astype(result), x)
 
 
@@ -76,9 +78,25 @@ def silu(x: Tensor) -> Any:
 
 
 @tw.op
-def gelu(x: Tensor) -> Any:
-    """`x` times the standard normal distribution function of `x`."""
-    return _in_floats(_activations.gelu, x)
+def gelu(x: Tensor, *, approximate: str | None = None) -> Any:
+    """`x` times the standard normal distribution function of `x`, or its approximation with "tanh"."""
+    exact = approximate is None or one_of("approximate", approximate, ("none", "tanh")) == "none"
+    return _in_floats(_activations.gelu if exact else _activations.gelu_tanh, x)
+
+
+@tw.op
+def softplus(x: Tensor, *, beta: float = 1.0) -> Any:
+    """`log(1 + exp(beta * x)) / beta`."""
+    steepness = real("beta", beta)
+    tw.require(0 < abs(steepness) < math.inf, f"beta must be finite and not 0, not {beta}")
+    if steepness == 1:
+        return _in_floats(_activations.softplus, x)
+
+    def scaled(v: Any) -> Any:
+        u = v * steepness
+        return tw.where(u > 0, v, 0) + _activations.softplus(tw.where(u > 0, -u, u)) / steepness
+
+    return _in_floats(scaled, x)
 
 
 def _plain(name: str, operand: Any) -> Any:
@@ -113,12 +131,12 @@ def divide(a: Tensor, b: Tensor) -> Any:
 def quantize(x: Tensor, *, scale: Any, zero_point: Any = 0, dtype: Any = "int8", axis: int | None = None) -> Tensor:
     """`rint(x / scale) + zero_point`, saturated."""
     result = spec(unquantised("x", x).shape, dtype, scale=scale, zero_point=zero_point, axis=axis)
-    working = working_dtype(x.dtype) if is_float(x.dtype) else FLOAT32
+    working = working_dtype(x.dtype) if is_float(x.dtype) else FLOAT32 if x.dtype.itemsize < 4 else FLOAT64
 
     def element(*at: Any) -> Any:
         channel = None if result.axis is None else at[result.axis]
-        steps = tw.rint(x[at].astype(working) / per_channel(result.scale, channel, working))
-        return saturate(steps + per_channel(result.zero_point, channel, working), result.dtype)
+        steps = x[at].astype(working) / per_channel(result.scale, channel, working)
+        return stored(steps, per_channel(result.zero_point, channel, result.dtype), result.dtype)
 
     return tw.compute(x.shape, element).quantised(result.scale, result.zero_point, axis=result.axis)
 
@@ -130,11 +148,11 @@ def dequantize(x: Tensor, *, dtype: Any = "float32") -> Tensor:
         raise Error("x is not quantised: give its tw.spec or tw.const a scale")
     if not is_float(as_dtype(dtype)):
         raise Error(f"dtype must be a float, not {dtype}")
-    working, signed = working_dtype(as_dtype(dtype)), INT32 if x.dtype.itemsize < 4 else INT64
+    working = working_dtype(as_dtype(dtype))
 
     def element(*at: Any) -> Any:
         channel = None if x.axis is None else at[x.axis]
-        steps = x[at].astype(signed) - per_channel(x.zero_point, channel, signed)
-        return (steps.astype(working) * per_channel(x.scale, channel, working)).astype(dtype)
+        scale, zero = per_channel(x.scale, channel, working), per_channel(x.zero_point, channel, offset_dtype(x.dtype))
+        return real_value(x[at], scale, zero).astype(dtype)
 
     return tw.compute(x.shape, element)

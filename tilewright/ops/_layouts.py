@@ -1,21 +1,38 @@
-"""Where images keep their axes. Ops are written in terms of (n, c, y, x); only this module knows the layouts."""
+"""Where images keep their axes. Ops are written in terms of (n, c, *place); only this module knows the layouts."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilewright as tw
 from tilewright.dsl.errors import Error
-from tilewright.dsl.handles import Tensor
-from tilewright.ops._attributes import Size, both, is_sequence, one_of, size, surely
+from tilewright.dsl.handles import Tensor, array_of, axis_names
+from tilewright.ops._attributes import Size, is_sequence, one_of, per_axis, size, surely
 
 Formula = Callable[..., Any]
 LANES = 4
-# NHWCD4 keeps channel c in lane c % 4 of block c // 4.
-_AXES = {"NCHW": ("n", "c", "y", "x"), "NHWC": ("n", "y", "x", "c"), "NHWCD4": ("n", "y", "block", "x", "lane")}
+# For each number of spatial axes. NHWCD4 keeps channel c in lane c % 4 of block c // 4.
+_AXES = {
+    1: {"NCW": ("n", "c", "x"), "NWC": ("n", "x", "c"), "NCL": ("n", "c", "x"), "NLC": ("n", "x", "c")},
+    2: {"NCHW": ("n", "c", "y", "x"), "NHWC": ("n", "y", "x", "c"), "NHWCD4": ("n", "y", "block", "x", "lane")},
+    3: {"NCDHW": ("n", "c", "z", "y", "x"), "NDHWC": ("n", "z", "y", "x", "c")},
+}
+
+
+def place_names(rank: int) -> list[str]:
+    """What schedules call the spatial axes."""
+    return [f"z{d}" for d in range(rank - 3)] + ["z", "y", "x"][-rank:]
+
+
+def tap_names(rank: int) -> list[str]:
+    return [f"k{name}" for name in place_names(rank)]
+
+
+def spatial_letters(rank: int) -> str:
+    return "DHW"[-rank:]
 
 
 def with_axes(names: Sequence[str], function: Formula) -> Formula:
@@ -35,17 +52,48 @@ def need_tensor(name: str, given: Any) -> Tensor:
     return given
 
 
+def swapped(items: Sequence[Any], changes: dict[int, Any]) -> list[Any]:
+    return [changes.get(d, item) for d, item in enumerate(items)]
+
+
+def alike(x: Tensor, shape: Sequence[Size], formula: Formula, name: str | None = None) -> Tensor:
+    """A stage whose axes are named as those of `x`."""
+    return tw.compute(shape, with_axes(axis_names(array_of(x)), formula), name=name)
+
+
+def of_rank(rank: int, name: str) -> Callable[[Formula], tw.Op]:
+    """Declare one of the ops that a definition gives for each number of spatial axes: `conv1d` for "conv"."""
+
+    def declare(function: Formula) -> tw.Op:
+        function.__name__ = function.__qualname__ = f"{name}{rank}d"
+        return tw.op(function)
+
+    return declare
+
+
 @dataclass(frozen=True)
 class Layout:
-    """The axes of an image in memory order. Patches have two more, `ky` and `kx`, after `x`."""
+    """The axes of an image in memory order. Patches also have the taps, after `x`."""
 
     name: str
     axes: tuple[str, ...]
+    rank: int  # of the spatial axes
+    labels: tuple[str, ...] = ()  # the names of a stage's axes, where they are not `axes`
 
     @staticmethod
-    def named(layout: Any, attribute: str = "layout") -> Layout:
-        name = one_of(attribute, layout, _AXES)
-        return Layout(name, _AXES[name])
+    def named(layout: Any, attribute: str = "layout", rank: int = 2) -> Layout:
+        name = one_of(attribute, layout, _AXES[rank])
+        return Layout(name, _AXES[rank][name], rank)
+
+    @staticmethod
+    def channels_first(x: Tensor) -> Layout:
+        """For any number of spatial axes. Stages name their axes as `x` does."""
+        rank = x.ndim - 2
+        return Layout("NC...", ("n", "c", *place_names(rank)), rank, tuple(axis_names(array_of(x))))
+
+    @property
+    def _logical_axes(self) -> tuple[str, ...]:
+        return "n", "c", *place_names(self.rank), *tap_names(self.rank)
 
     @property
     def blocked(self) -> bool:
@@ -53,10 +101,10 @@ class Layout:
 
     def of_patches(self) -> Layout:
         cut = self.axes.index("x") + 1
-        return Layout(self.name, (*self.axes[:cut], "ky", "kx", *self.axes[cut:]))
+        return replace(self, axes=(*self.axes[:cut], *tap_names(self.rank), *self.axes[cut:]))
 
     def _arrange(self, logical: Sequence[Any], block: Any, lane: Any) -> tuple[Any, ...]:
-        values = dict(zip(("n", "c", "y", "x", "ky", "kx"), logical, strict=False), block=block, lane=lane)
+        values = dict(zip(self._logical_axes, logical, strict=False), block=block, lane=lane)
         return tuple(values[axis] for axis in self.axes)
 
     def shape(self, *sizes: Size) -> tuple[Size, ...]:
@@ -69,13 +117,13 @@ class Layout:
         values = dict(zip(self.axes, stored, strict=True))
         if self.blocked:
             values["c"] = channel(values["block"], values["lane"])
-        return tuple(values[axis] for axis in ("n", "c", "y", "x", "ky", "kx") if axis in values)
+        return tuple(values[axis] for axis in self._logical_axes if axis in values)
 
     def position(self, stored: Sequence[Any]) -> tuple[Any, ...]:
         return self._logical(stored, lambda block, lane: block * LANES + lane)
 
     def sizes(self, name: str, tensor: Any) -> tuple[Size, ...]:
-        """Batch, channels (spare lanes included), height and width."""
+        """Batch, channels (spare lanes included), and the spatial sizes."""
         shape = need_tensor(name, tensor).shape
         if len(shape) != len(self.axes):
             raise Error(f"{name} has shape {shape}, but layout={self.name!r} has the axes ({', '.join(self.axes)})")
@@ -85,14 +133,14 @@ class Layout:
             raise Error(f"{name} has a scale per channel, which only weights may have")
         return self._logical(shape, lambda blocks, _: blocks * LANES)
 
-    def plane(self, name: str, value: Any) -> tuple[Size, Size]:
-        """Height and width from an attribute, which may also be a whole shape in this layout."""
-        whole_shape = is_sequence(value) and len(value) == len(self.axes)
-        height, width = (value[self.axes.index("y")], value[self.axes.index("x")]) if whole_shape else both(name, value)
-        return size(name, height), size(name, width)
+    def plane(self, name: str, value: Any) -> tuple[Size, ...]:
+        """The spatial sizes from an attribute, which may also be a whole shape in this layout."""
+        if is_sequence(value) and len(value) == len(self.axes):
+            value = [value[self.axes.index(axis)] for axis in place_names(self.rank)]
+        return tuple(size(name, each) for each in per_axis(name, value, self.rank))
 
     def compute(self, sizes: Sequence[Size], formula: Formula) -> Tensor:
-        """The image of `formula(n, c, y, x)`, with 0 in any spare lanes."""
+        """The image of `formula(n, c, *place)`, with 0 in any spare lanes."""
 
         def element(*stored: Any) -> Any:
             position = self.position(stored)
@@ -100,4 +148,4 @@ class Layout:
             spare = self.blocked and not surely(sizes[1] % LANES == 0)
             return tw.where(position[1] < sizes[1], value, value.dtype.type(0)) if spare else value
 
-        return tw.compute(self.shape(*sizes), with_axes(self.axes, element))
+        return tw.compute(self.shape(*sizes), with_axes(self.labels or self.axes, element))

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.dsl.dtypes import FLOAT32, INT32, INT64, DType, is_float, is_integer, value_range, working_dtype
+from tilewright.dsl.dtypes import FLOAT32, INT32, INT64, UINT64, DType, is_float, is_integer, value_range, working_dtype
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
+from tilewright.dsl.scalars import as_scalar
 from tilewright.ops._attributes import Size, real, simple_fraction, whole
 from tilewright.ops._layouts import need_tensor
 
@@ -41,6 +42,35 @@ def saturate(value: Any, dtype: DType) -> Any:
     if is_float(value.dtype) or value.dtype == dtype:
         return value.astype(dtype)
     return tw.clip(value, *value_range(dtype)).astype(dtype)
+
+
+def offset_dtype(dtype: DType) -> DType:
+    """What holds the difference of two stored values."""
+    return INT32 if dtype.itemsize < 4 else INT64
+
+
+def stored(steps: Any, zero: Any, dtype: DType) -> Any:
+    """What a quantised tensor holds for a float number of `steps` from its `zero` point."""
+    whole_steps = tw.rint(steps)
+    if dtype.itemsize < 4:
+        return saturate(whole_steps + as_scalar(zero).astype(steps.dtype), dtype)
+    # A float cannot hold every such zero point, so the steps are held to the room on their side of it, and added.
+    zero = as_scalar(zero).astype(dtype)
+    least, greatest = (as_scalar(dtype.type(end)) for end in value_range(dtype))
+    distance = abs(whole_steps).astype(UINT64)
+    up, down = (high.astype(UINT64) - low.astype(UINT64) for low, high in ((zero, greatest), (least, zero)))
+    moved = tw.where(whole_steps < 0, -tw.minimum(distance, down), tw.minimum(distance, up))
+    return (zero.astype(UINT64) + moved).astype(dtype)
+
+
+def real_value(value: Any, scale: Any, zero: Any) -> Any:
+    """What a stored `value` stands for, in the dtype of `scale`."""
+    signed = offset_dtype(value.dtype)
+    return (value.astype(signed) - as_scalar(zero).astype(signed)).astype(scale.dtype) * scale
+
+
+def float_result(x: Tensor) -> DType:
+    return x.dtype if is_float(x.dtype) else FLOAT32
 
 
 def output_scale(x: Tensor, out_scale: Any, out_zero_point: Any) -> tuple[float | None, int | None]:
@@ -87,7 +117,7 @@ class Mean:
         if is_float(dtype):
             return (total * (1 / weight) if isinstance(weight, int) else total / weight).astype(dtype)
         if not self._exact:
-            return saturate(tw.rint(total.astype(FLOAT32) * self._ratio / weight) + self._zero, dtype)
+            return stored(total.astype(FLOAT32) * self._ratio / weight, self._zero, dtype)
         divisor = weight * self._fraction.denominator
         halves = total * (2 * self._fraction.numerator) + divisor
         nearest = halves // (2 * divisor)

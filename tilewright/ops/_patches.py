@@ -6,7 +6,7 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.dsl.handles import Tensor
-from tilewright.ops._attributes import pair
+from tilewright.ops._attributes import wholes
 from tilewright.ops._backward import adjoint, check_gradient
 from tilewright.ops._layouts import Layout, need_tensor
 from tilewright.ops._numbers import like, zero_of
@@ -20,7 +20,7 @@ def _layout(layout: Any, image_rank: int) -> Layout:
 def _patches(x: Tensor, image: Layout, window: Window) -> Tensor:
     return image.of_patches().compute(
         (*image.sizes("x", x)[:2], *window.counts, *window.taps),
-        lambda n, c, y, x_, ky, kx: x.get(image.at(n, c, *window.at(y, x_, ky, kx)), zero_of(x)),
+        lambda n, c, y, x_, ky, kx: x.get(image.at(n, c, *window.at((y, x_), (ky, kx))), zero_of(x)),
     )
 
 
@@ -30,7 +30,7 @@ def images2neibs(
 ) -> Tensor:
     """Every window, on two new axes after the width. `layout` defaults to NCHW, or NHWCD4 for five axes."""
     image = _layout(layout, need_tensor("x", x).ndim)
-    window = sliding(image.sizes("x", x)[2:], pair("kernel", kernel), stride, padding, dilation)
+    window = sliding(image.sizes("x", x)[2:], wholes("kernel", kernel), stride, padding, dilation)
     return like(x, _patches(x, image, window))
 
 
@@ -47,10 +47,10 @@ def images2neibs_backward(
 ) -> Tensor:
     """The gradient of `images2neibs`: each cell gets the sum of the elements of `dy` that were read from it."""
     image = _layout(layout, need_tensor("dy", dy).ndim - 2)
-    window = sliding(image.plane("input_size", input_size), pair("kernel", kernel), stride, padding, dilation)
+    window = sliding(image.plane("input_size", input_size), wholes("kernel", kernel), stride, padding, dilation)
     batch, channels, _, _, *taps = image.of_patches().sizes("dy", dy)
     tw.require(
-        (taps[0] == window.rows.kernel) & (taps[1] == window.columns.kernel),
+        (taps[0] == window.taps[0]) & (taps[1] == window.taps[1]),
         f"dy holds windows of {tuple(taps)}, but kernel={kernel}",
     )
     check_gradient(dy, image.of_patches(), window)

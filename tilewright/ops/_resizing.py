@@ -1,55 +1,42 @@
-"""Change the height and width of images. Source positions are exact fractions, so no rounding picks a neighbour."""
+"""Change the height and width of images."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilewright as tw
 from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
 from tilewright.dsl.scalars import as_scalar
-from tilewright.ops._attributes import Size, both, flag, one_of, real, settled, simple_fraction, whole
+from tilewright.ops._attributes import Size, flag, one_of, per_axis, real, simple_fraction, whole
 from tilewright.ops._layouts import Layout
 from tilewright.ops._numbers import Mean, like, output_scale
+from tilewright.ops._resampling import LINES, Line, Stretch, to_size
 
 
-class _Stretch(NamedTuple):
-    """Along one axis, `size` cells become `result`; a step in the result is `step / unit` cells of the source."""
-
-    size: Size
-    result: Size
-    step: Size
-    unit: Size
-
-    def nearest(self, y: Any) -> Any:
-        cell = y * self.step // self.unit
-        return cell if isinstance(self.unit, int) and isinstance(self.step, int) else self._clamp(cell)
-
-    def _clamp(self, cell: Any) -> Any:
-        return tw.clip(cell, 0, self.size - 1)
-
-    def total_weight(self, align_corners: bool) -> Size:
-        return settled(tw.maximum(self.result - 1, 1)) if align_corners else 2 * self.unit
-
-    def neighbours(self, y: Any, align_corners: bool) -> list[tuple[Any, Any]]:
-        """The two cells around the source of `y`, each with its whole-number weight."""
-        total = self.total_weight(align_corners)
-        cell, past = divmod(y * (self.size - 1) if align_corners else (2 * y + 1) * self.step - self.unit, total)
-        return [(self._clamp(cell), total - past), (self._clamp(cell + 1), past)]
+def _nearest(stretch: Stretch, y: Any) -> Any:
+    line = LINES["asymmetric"](stretch)
+    cell = line.top(y) // line.unit
+    return cell if isinstance(line.unit, int) and isinstance(line.step, int) else stretch.clamp(cell)
 
 
-def _stretch(what: str, size: Size, scale: Any, wanted: Size) -> _Stretch:
+def _neighbours(stretch: Stretch, line: Line, y: Any) -> list[tuple[Any, Any]]:
+    """The two cells around the source of `y`, each with a whole-number weight. The weights add up to `line.unit`."""
+    cell, past = divmod(line.top(y), line.unit)
+    return [(stretch.clamp(cell), line.unit - past), (stretch.clamp(cell + 1), past)]
+
+
+def _stretch(what: str, size: Size, scale: Any, wanted: Size) -> Stretch:
     tw.require(size >= 1, f"the {what} of x must be at least 1")
     if wanted is not None:
-        common = math.gcd(size, wanted) if isinstance(size, int) and isinstance(wanted, int) else 1
-        return _Stretch(size, wanted, size // common, wanted // common)
+        return to_size(size, wanted)
     if not 0 < real("scale", scale) < math.inf:
         raise Error(f"scale must be positive and finite, not {scale}")
-    unit, step = simple_fraction(float(scale)).as_integer_ratio()
-    tw.require(size * unit >= step, f"scale={scale} leaves nothing of the {what}, {size}")
-    return _Stretch(size, size * unit // step, step, unit)
+    up, down = simple_fraction(float(scale)).as_integer_ratio()
+    tw.require(size * up >= down, f"scale={scale} leaves nothing of the {what}, {size}")
+    return Stretch(size, size * up // down, up, down)
 
 
 @tw.op
@@ -70,17 +57,18 @@ def upsample2d(
     if (scale is None) == (size is None):
         raise Error("give either scale or size")
     wanted = (None, None) if size is None else image.plane("size", size)
-    rows, columns = map(_stretch, ("height", "width"), plane, both("scale", scale), wanted)
+    rows, columns = map(_stretch, ("height", "width"), plane, per_axis("scale", scale), wanted)
     sizes = batch, channels, rows.result, columns.result
     if one_of("mode", mode, ("nearest", "bilinear")) == "nearest":
         tw.require(not aligned, "align_corners has a meaning only with mode='bilinear'")
         kept = output_scale(x, out_scale, out_zero_point) == (x.scale, x.zero_point)
         tw.require(kept, "mode='nearest' copies values, so out_scale and out_zero_point must be those of x")
         return like(
-            x, image.compute(sizes, lambda n, c, y, x_: x[image.at(n, c, rows.nearest(y), columns.nearest(x_))])
+            x, image.compute(sizes, lambda n, c, y, x_: x[image.at(n, c, _nearest(rows, y), _nearest(columns, x_))])
         )
 
-    totals = rows.total_weight(aligned), columns.total_weight(aligned)
+    down, across = map(LINES["align_corners" if aligned else "half_pixel"], (rows, columns))
+    totals = down.unit, across.unit
     mean = Mean(x, totals[0] * totals[1], out_scale, out_zero_point)
 
     def blend(weighted: list[tuple[Any, Any]], total: Size) -> Any:
@@ -90,10 +78,10 @@ def upsample2d(
 
     def element(n: Any, c: Any, y: Any, x_: Any) -> Any:
         def along(row: Any) -> Any:
-            cells = columns.neighbours(x_, aligned)
+            cells = _neighbours(columns, across, x_)
             return blend([(mean.term(x[image.at(n, c, row, column)]), weight) for column, weight in cells], totals[1])
 
-        value = blend([(along(row), weight) for row, weight in rows.neighbours(y, aligned)], totals[0])
+        value = blend([(along(row), weight) for row, weight in _neighbours(rows, down, y)], totals[0])
         return value.astype(x.dtype) if is_float(x.dtype) else mean.of(value, totals[0] * totals[1])
 
     return mean.marked(image.compute(sizes, element))
@@ -104,7 +92,7 @@ def pixel_shuffle(x: Tensor, *, scale: Any, layout: str = "NCHW") -> Tensor:
     """Turn each run of `scale * scale` channels into a tile of one channel."""
     image = Layout.named(layout)
     batch, channels, height, width = image.sizes("x", x)
-    tall, wide = (whole("scale", each, 1) for each in both("scale", scale))
+    tall, wide = (whole("scale", each, 1) for each in per_axis("scale", scale))
     tw.require(
         channels % (tall * wide) == 0, f"scale={scale} needs a multiple of {tall * wide} channels, not {channels}"
     )

@@ -10,10 +10,12 @@ from typing import Any
 import tilewright as tw
 from tilewright.dsl.dtypes import is_float, promote, value_range
 from tilewright.dsl.errors import Error
-from tilewright.dsl.handles import Tensor, array_of, axis_names
+from tilewright.dsl.handles import Tensor
+from tilewright.dsl.index import Index
+from tilewright.dsl.scalars import Scalar
 from tilewright.dsl.spec import quantisation_of
-from tilewright.ops._attributes import Size, axis_number, is_sequence, one_of, size, surely, whole
-from tilewright.ops._layouts import Formula, need_tensor, with_axes
+from tilewright.ops._attributes import Size, axis_number, is_sequence, one_of, settled, size, surely, whole
+from tilewright.ops._layouts import Formula, alike, need_tensor
 from tilewright.ops._numbers import like, zero_of
 
 
@@ -25,7 +27,7 @@ def _one_scale(name: str, given: Any) -> Tensor:
 
 def _moved(x: Tensor, shape: Any, formula: Formula) -> Tensor:
     """A tensor with the axis names and the scale of `x`."""
-    return like(x, tw.compute(shape, with_axes(axis_names(array_of(x)), formula)))
+    return like(x, alike(x, shape, formula))
 
 
 @tw.op
@@ -58,18 +60,23 @@ def concat(*x: Tensor, axis: int = 0) -> Tensor:
     return _moved(first, shape, lambda *at: among(0, len(parts), at))
 
 
-def _pad_widths(padding: Any, rank: int) -> list[tuple[int, int]]:
+def _pad_width(given: Any) -> Size:
+    return settled(given) if isinstance(given, Scalar) and isinstance(given.node, Index) else whole("padding", given)
+
+
+def _pad_widths(padding: Any, rank: int) -> list[tuple[Size, Size]]:
     per_axis = list(padding) if is_sequence(padding) else [padding] * rank
     pairs = [tuple(each) if is_sequence(each) else (each, each) for each in per_axis]
     if len(pairs) != rank or any(len(each) != 2 for each in pairs):
         raise Error(
             f"padding is one number, or a number or (before, after) for each of the {rank} axes, not {padding!r}"
         )
-    return [(whole("padding", before), whole("padding", after)) for before, after in pairs]
+    return [(_pad_width(before), _pad_width(after)) for before, after in pairs]
 
 
-def _source(mode: str, cell: Any, extent: Size, widest: int) -> Any:
-    if widest <= 0:
+def _source(mode: str, cell: Any, extent: Size, width: tuple[Size, Size]) -> Any:
+    widest = settled(tw.maximum(*width))
+    if surely(widest <= 0):
         return cell
     tw.require(extent >= 1, f"mode={mode!r} cannot pad an empty axis")
     if mode == "wrap":
@@ -98,7 +105,7 @@ def pad(x: Tensor, *, padding: Any, mode: str = "constant", value: Any = None) -
         cells = [cell - before for cell, (before, _) in zip(at, widths, strict=True)]
         if how == "constant":
             return x.get(cells, zero_of(x) if value is None else x.dtype.type(value))
-        return x[[_source(how, *each) for each in zip(cells, x.shape, map(max, widths), strict=True)]]
+        return x[[_source(how, *each) for each in zip(cells, x.shape, widths, strict=True)]]
 
     return _moved(x, shape, element)
 

@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.dsl.dtypes import INT32, INT64, UINT32, UINT64, is_integer
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
-from tilewright.ops._attributes import Size, margins, pair, surely
+from tilewright.ops._attributes import Size, margins, surely, wholes
 from tilewright.ops._layouts import Layout, need_tensor, with_axes
 from tilewright.ops._numbers import like, zero_of
 from tilewright.ops._windows import Slide, Window, sliding
@@ -40,7 +40,7 @@ def _names_tap(slide: Slide, window: Any, cell: Any) -> Any:
 
 
 def _in_window(index: Any, window: Window, y: Any, x: Any) -> Any:
-    rows, columns = window
+    rows, columns = window.slides
     if columns.dilation > 1 or rows.kernel > _MOST_ROWS_COMPARED:
         return _names_tap(rows, y, index // columns.size) & _names_tap(columns, x, index % columns.size)
     left = tw.maximum(columns.at(x, 0), 0)
@@ -67,8 +67,8 @@ def route(values: Tensor, indices: Any, image: Layout, window: Window, combine: 
     Every tap compares its own position with the index. That keeps the targets affine, so this compiles to a gather.
     """
     _check_indices("indices", indices, values)
-    sizes = image.sizes("the values", values)
-    tw.require(window.rows.size * window.columns.size <= 2**31, "the positions in a plane do not fit int32")
+    sizes, (rows, columns) = image.sizes("the values", values), window.slides
+    tw.require(rows.size * columns.size <= 2**31, "the positions in a plane do not fit int32")
     compared = INT64 if indices.dtype.itemsize == 8 else INT32
     message = (
         "an entry of indices lies outside its own window: indices count within one plane (row * width + column), "
@@ -77,16 +77,16 @@ def route(values: Tensor, indices: Any, image: Layout, window: Window, combine: 
 
     def target(*point: Any) -> Any:
         n, c, y, x = image.position(point[:-2])
-        return image.at(n, c, *window.at(y, x, *point[-2:]))
+        return image.at(n, c, *window.at((y, x), point[-2:]))
 
     def chosen(*point: Any) -> Any:
         (_, _, y, x), (ky, kx) = image.position(point[:-2]), point[-2:]
         index = indices[point[:-2]].astype(compared)
         valid = _in_window(index, window, y, x)
-        match = index == window.flat(y, x, ky, kx).astype(compared)
+        match = index == window.flat((y, x), (ky, kx)).astype(compared)
         checked = tw.checked(match, valid if skip is None else valid | (index == skip), message)
-        checks = _is_checking_tap(window.rows, ky) & _is_checking_tap(window.columns, kx)
-        return tw.where(window.inside(y, x, ky, kx), tw.where(checks, checked, match), False)
+        checks = _is_checking_tap(rows, ky) & _is_checking_tap(columns, kx)
+        return tw.where(window.inside((y, x), (ky, kx)), tw.where(checks, checked, match), False)
 
     placed = tw.scatter(
         image.shape(*sizes[:2], *window.plane),
@@ -129,16 +129,16 @@ def max_unpool2d(
     layout: str = "NCHW",
 ) -> Tensor:
     """Zeros, with each of `x` at the position that `max_pool2d` gave for it. Of values that meet, the last stays."""
-    image, taps = Layout.named(layout), pair("kernel", kernel)
-    counts, strides = image.sizes("x", x)[2:], taps if stride is None else pair("stride", stride)
+    image, taps = Layout.named(layout), wholes("kernel", kernel)
+    counts, strides = image.sizes("x", x)[2:], taps if stride is None else wholes("stride", stride)
     slides = [Slide(0, taps[d], strides[d], 1, 0, 0, counts[d]) for d in (0, 1)]
     wanted = (None, None) if output_size is None else image.plane("output_size", output_size)
-    window = Window(*map(_unpooled, ("height", "width"), slides, margins(padding, ("valid",)), wanted))
+    window = Window(list(map(_unpooled, ("height", "width"), slides, margins(padding, named=("valid",)), wanted)))
     return route(x, indices, image, window, "set")
 
 
-def _tile(kernel: Any) -> tuple[int, int]:
-    taps = pair("kernel", kernel)
+def _tile(kernel: Any) -> tuple[int, ...]:
+    taps = wholes("kernel", kernel)
     tw.require(taps != (1, 1), "kernel must cover more than one cell")
     return taps
 
@@ -154,7 +154,7 @@ def argmax_pool2d(x: Tensor, *, kernel: Any, padding: Any = 0, layout: str = "NH
     """The maximum of each tile, and its column-major position in the tile. Padding repeats the edge."""
     image, taps = Layout.named(layout), _tile(kernel)
     batch, channels, *plane = image.sizes("x", x)
-    rows, columns = sliding(tuple(plane), taps, taps, padding, 1)
+    rows, columns = sliding(tuple(plane), taps, taps, padding, 1).slides
 
     def pooled(reduction: Any) -> Tensor:
         def element(n: Any, c: Any, y: Any, x_: Any) -> Any:
@@ -175,7 +175,7 @@ def unpool2d(x: Tensor, index: Tensor, *, kernel: Any, padding: Any = 0, layout:
     _check_indices("index", index, x)
     tw.require(channels >= 1, "x has no channels")
     slides = [Slide(0, taps[d], taps[d], 1, 0, 0, counts[d]) for d in (0, 1)]
-    rows, columns = map(_unpooled, ("height", "width"), slides, margins(padding, ("valid",)), (None, None))
+    rows, columns = map(_unpooled, ("height", "width"), slides, margins(padding, named=("valid",)), (None, None))
     area = taps[0] * taps[1]
 
     def element(n: Any, c: Any, y: Any, x_: Any) -> Any:

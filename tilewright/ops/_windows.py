@@ -1,12 +1,17 @@
-"""The geometry of a window that slides over an image."""
+"""The geometry of a window that slides over any number of axes."""
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilewright as tw
-from tilewright.ops._attributes import Size, margins, pair, settled
+from tilewright.ops._attributes import Size, margins, settled, spatial_names, surely, wholes
+from tilewright.ops._layouts import Formula, tap_names, with_axes
 
 
 @dataclass(frozen=True)
@@ -43,41 +48,75 @@ class Slide:
         )
         return replace(self, count=room // self.stride + 1)
 
+    def counted_same(self, what: str, extra_first: bool = False) -> Slide:
+        """With a window for each `stride` cells, and the padding that takes. An odd cell of it goes at the end."""
+        tw.require(self.size >= 1, f"the {what} of the image must be at least 1")
+        count = (self.size + self.stride - 1) // self.stride
+        if self.stride == 1:
+            return replace(self.sharing(self.span - 1, extra_first), count=count)
+        needed = settled(tw.maximum((count - 1) * self.stride + self.span - self.size, 0))
+        return replace(self.sharing(needed, extra_first), count=count)
 
-class Window(NamedTuple):
-    rows: Slide
-    columns: Slide
+    def sharing(self, total: Size, extra_first: bool = False) -> Slide:
+        """With `total` cells of padding between the two ends."""
+        before = total - total // 2 if extra_first else total // 2
+        return replace(self, before=before, after=total - before)
+
+    def cells(self, window: Any, count_padding: bool, dense: bool) -> Any:
+        """How many taps of a window count towards its average; 1 if none does. `dense` promises a dilation of 1."""
+        low, high = (-self.before, self.size + self.after) if count_padding else (0, self.size)
+        if surely(self.at(0, 0) >= low) and surely(self.at(self.count - 1, self.kernel - 1) < high):
+            return self.kernel
+        start = self.at(window, 0)
+        if dense:
+            return tw.maximum(tw.minimum(start + self.kernel, high) - tw.maximum(start, low), 1)
+        first, end = (tw.clip(-((start - edge) // self.dilation), 0, self.kernel) for edge in (low, high))
+        return tw.maximum(end - first, 1)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A slide for each spatial axis. A `place` says which window, and `taps` which of its cells."""
+
+    slides: Sequence[Slide]
 
     @property
-    def taps(self) -> tuple[Size, Size]:
-        return self.rows.kernel, self.columns.kernel
+    def taps(self) -> tuple[Size, ...]:
+        return tuple(slide.kernel for slide in self.slides)
 
     @property
-    def counts(self) -> tuple[Size, Size]:
-        return self.rows.count, self.columns.count
+    def counts(self) -> tuple[Size, ...]:
+        return tuple(slide.count for slide in self.slides)
 
     @property
-    def plane(self) -> tuple[Size, Size]:
-        return self.rows.size, self.columns.size
+    def plane(self) -> tuple[Size, ...]:
+        return tuple(slide.size for slide in self.slides)
 
-    def at(self, y: Any, x: Any, ky: Any, kx: Any) -> tuple[Any, Any]:
-        return self.rows.at(y, ky), self.columns.at(x, kx)
+    def at(self, place: Sequence[Any], taps: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(map(Slide.at, self.slides, place, taps))
 
-    def inside(self, y: Any, x: Any, ky: Any, kx: Any) -> Any:
-        return self.rows.inside(y, ky) & self.columns.inside(x, kx)
+    def inside(self, place: Sequence[Any], taps: Sequence[Any]) -> Any:
+        return functools.reduce(operator.and_, map(Slide.inside, self.slides, place, taps))
 
-    def flat(self, y: Any, x: Any, ky: Any, kx: Any) -> Any:
+    def flat(self, place: Sequence[Any], taps: Sequence[Any]) -> Any:
         """The row-major position of a tap in the plane."""
-        return self.rows.at(y, ky) * self.columns.size + self.columns.at(x, kx)
+        position = 0
+        for size, cell in zip(self.plane, self.at(place, taps), strict=True):
+            position = position * size + cell
+        return position
+
+    def cells(self, place: Sequence[Any], count_padding: bool, dense: bool = False) -> Any:
+        return math.prod(slide.cells(i, count_padding, dense) for slide, i in zip(self.slides, place, strict=True))
+
+    def reduce(self, reduction: Formula, term: Formula, **keywords: Any) -> Any:
+        """`reduction` of `term(*taps)`."""
+        return reduction(with_axes(tap_names(len(self.slides)), term), over=self.taps, **keywords)
 
 
 def _slide(what: str, size: Size, kernel: Size, stride: int, dilation: int, padding: Any, ceil_mode: bool) -> Slide:
     bare = Slide(size, kernel, stride, dilation, 0, 0)
     if padding == "same":
-        count = (size + stride - 1) // stride
-        needed = bare.span - 1 if stride == 1 else settled(tw.maximum((count - 1) * stride + bare.span - size, 0))
-        tw.require(size >= 1, f"the {what} of the image must be at least 1")
-        return replace(bare, before=needed // 2, after=needed - needed // 2, count=count)
+        return bare.counted_same(what)
     padded = bare if padding == "valid" else replace(bare, before=padding[0], after=padding[1])
     slide = padded.counted(what, ceil_mode)
     if not ceil_mode or slide.after + stride <= slide.span:
@@ -89,7 +128,9 @@ def _slide(what: str, size: Size, kernel: Size, stride: int, dilation: int, padd
 
 
 def sliding(
-    plane: tuple[Size, ...], taps: tuple[Size, Size], stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+    plane: Sequence[Size], taps: Sequence[Size], stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
 ) -> Window:
-    settings = ("height", "width"), plane, taps, pair("stride", stride), pair("dilation", dilation), margins(padding)
-    return Window(*map(_slide, *settings, (ceil_mode, ceil_mode)))
+    rank = len(plane)
+    steps = wholes("stride", stride, rank), wholes("dilation", dilation, rank)
+    settings = zip(spatial_names(rank), plane, taps, *steps, margins(padding, rank), strict=True)
+    return Window([_slide(*each, ceil_mode) for each in settings])

@@ -12,7 +12,7 @@ from tilewright.declare import definition_of
 from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
-from tilewright.ops._attributes import Size, both, flag, is_sequence, one_of, pair, real, size, whole
+from tilewright.ops._attributes import Size, flag, is_sequence, one_of, per_axis, real, size, whole, wholes
 from tilewright.ops._backward import check_gradient
 from tilewright.ops._convolution import deconv2d
 from tilewright.ops._layouts import Layout
@@ -63,11 +63,11 @@ def mace_deconv2d(
     fused = _MACE_ACTIVATIONS[one_of("activation", activation, _MACE_ACTIVATIONS)]
     limit, coefficient = real("max_limit", max_limit), real("activation_coefficient", activation_coefficient)
     settings = {
-        "stride": pair("strides", strides), "activation": fused, "alpha": limit if fused == "relux" else coefficient,
+        "stride": wholes("strides", strides), "activation": fused, "alpha": limit if fused == "relux" else coefficient,
         "layout": image.name, "weight_layout": filter_layout,
     }  # fmt: skip
     if one_of("framework", framework, ("tensorflow", "caffe")) == "caffe":
-        rows, columns = pair("padding_values", padding_values, 0)
+        rows, columns = wholes("padding_values", padding_values, least=0)
         crop = rows // 2, columns // 2, rows - rows // 2, columns - columns // 2
         return definition_of(deconv2d).function(x, w, bias, padding=crop, **settings)
     batch, height, width, channels = _sizes("output_shape", output_shape, "NHWC", 0)
@@ -87,7 +87,7 @@ def _singa_window(plane: Any, kernel: Any, pad: Any, stride: Any, ceil: Any) -> 
         step, margin = whole(f"stride_{suffix}", stride[d], least=d), whole(f"pad_{suffix}", pad[d], 0)
         slide = Slide(plane[d], whole(f"kernel_{suffix}", kernel[d], 1), step or 1, 1, margin, margin)
         slides.append(slide.counted(what, flag("ceil", ceil)) if step else replace(slide, count=1))
-    return Window(*slides)
+    return Window(slides)
 
 
 def _is_max(pool: Any) -> bool:
@@ -158,6 +158,8 @@ def acl_upsample(
     x: Tensor, *, factor_xy: Any = (2, 2), policy: str = "NEAREST_NEIGHBOR", data_layout: str = "NCHW"
 ) -> Any:
     """Arm Compute Library's CLUpsampleLayer, which only doubles. `tw.validate` on it gives that library's verdicts."""
-    tw.require(both("factor_xy", factor_xy) == (2, 2), f"factor_xy must be (2, 2), not {factor_xy}: use ops.upsample2d")
+    tw.require(
+        per_axis("factor_xy", factor_xy) == (2, 2), f"factor_xy must be (2, 2), not {factor_xy}: use ops.upsample2d"
+    )
     tw.require(str(policy).upper() == "NEAREST_NEIGHBOR", f"policy must be 'NEAREST_NEIGHBOR', not {policy!r}")
     return definition_of(upsample2d).function(x, scale=2, layout=one_of("data_layout", data_layout, ("NCHW", "NHWC")))

@@ -279,7 +279,6 @@ def test_one_message_lists_every_unsupported_node():
         tw.from_onnx(model)
     assert str(caught.value).splitlines()[1:] == [
         "  NonZero 'first', 'second': an unsupported operator",
-        "  Conv 'volume': 3 spatial axes (1 or 2 are supported)",
         "  Cast 'narrow': the element type bfloat16",
         "  Relu 'odd': the attribute leak, which Relu-14 does not have",
         "  Pad 'border': the attribute mode='mirror'",

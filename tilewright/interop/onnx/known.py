@@ -9,7 +9,7 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from tilewright.dsl.conditions import TRUE, all_of, choose_index
+from tilewright.dsl.conditions import TRUE, choose_index
 from tilewright.dsl.dtypes import BOOL, is_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import (
@@ -27,16 +27,14 @@ from tilewright.dsl.expr import (
     select,
     substitute,
 )
-from tilewright.dsl.facts import Facts
-from tilewright.dsl.handles import Tensor, array_of, size_value
+from tilewright.dsl.handles import Tensor, array_of
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, as_index
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.recording import recording
 from tilewright.dsl.reference import evaluate_arrays
-from tilewright.dsl.scalars import Scalar, as_scalar, binary
-from tilewright.dsl.simplify import simplify_cond, simplify_index
+from tilewright.dsl.scalars import Scalar, binary
+from tilewright.dsl.simplify import simplify_cond
 from tilewright.dsl.tensors import Compute, Constant, Input
-from tilewright.ops._attributes import Size, simple_fraction
+from tilewright.ops._attributes import known_of_sizes, simple_fraction, simplest
 
 _MOST_ELEMENTS = 4096
 
@@ -50,17 +48,6 @@ class _Ratio(NamedTuple):
 
 class _Unknown(Exception):
     pass
-
-
-def _facts() -> Facts:
-    return Facts().assume(all_of(requirement.cond for requirement in recording().requirements))
-
-
-def simplest(size: Size) -> Size:
-    """An int if what is required of the sizes so far settles `size`, else the size in its simplest form."""
-    index = as_scalar(size).node
-    assert isinstance(index, Index)
-    return size_value(simplify_index(index, _facts()) if index.terms else index)
 
 
 def fixed_number(tensor: Tensor) -> Any:
@@ -99,7 +86,7 @@ def _symbolic(op: str, left: _Ratio, right: _Ratio) -> Any:
 
 def _settled(value: Any) -> Any:
     if isinstance(value, Cond):
-        value = simplify_cond(value, _facts())
+        value = simplify_cond(value, known_of_sizes())
         return value if value.variables else value is TRUE
     if isinstance(value, _Ratio) and not value.top.terms:
         return value.top.offset if value.bottom == 1 else value.top.offset / value.bottom

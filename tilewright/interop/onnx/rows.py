@@ -11,10 +11,10 @@ from tilewright import ops
 from tilewright.dsl.dtypes import FLOAT64, INT64, is_float
 from tilewright.dsl.handles import Tensor, elementwise
 from tilewright.interop.onnx.elementwise import divide, log_of_one_plus
-from tilewright.interop.onnx.shapes import alike, axes_of, squeeze, swapped
+from tilewright.interop.onnx.shapes import squeeze
 from tilewright.interop.onnx.table import translates
-from tilewright.ops._attributes import axis_number, whole
-from tilewright.ops._layouts import Formula
+from tilewright.ops._attributes import axis_number, axis_numbers, whole
+from tilewright.ops._layouts import Formula, alike, swapped
 
 Reduction = Callable[[Tensor, Sequence[int]], Any]  # keeps the reduced axes, with size 1
 
@@ -64,7 +64,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 
 def _reducing(reduction: Reduction) -> Formula:
     def translation(x: Tensor, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
-        along = sorted(axes_of(axes or (() if noop_with_empty_axes else range(x.ndim)), x.ndim))
+        along = sorted(axis_numbers(axes or (() if noop_with_empty_axes else range(x.ndim)), x.ndim))
         result = reduction(x, along).astype(x.dtype)
         return result if keepdims else squeeze(result, along)
 
@@ -105,7 +105,7 @@ translates("GlobalLpPool", widens=True)(lambda x, *, p=2: _norm(x, range(2, x.nd
 
 @translates("LpNormalization", widens=True)
 def _lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Any:
-    return elementwise(lambda v, norm: tw.where(norm == 0, 0, v / norm), x, _norm(x, axes_of([axis], x.ndim), p))
+    return elementwise(lambda v, norm: tw.where(norm == 0, 0, v / norm), x, _norm(x, axis_numbers([axis], x.ndim), p))
 
 
 def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> range:

@@ -13,29 +13,13 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.dsl.dtypes import INT64, is_float, working_dtype
 from tilewright.dsl.errors import Error
-from tilewright.dsl.handles import Tensor, array_of, axis_names
+from tilewright.dsl.handles import Tensor
 from tilewright.dsl.limits import MAX_EXTENT
-from tilewright.interop.onnx.known import fixed_number, simplest
+from tilewright.interop.onnx.known import fixed_number
 from tilewright.interop.onnx.table import translates
-from tilewright.ops._attributes import Size, axis_number, surely, whole
-from tilewright.ops._layouts import Formula, with_axes
+from tilewright.ops._attributes import Size, axis_number, axis_numbers, simplest, surely, whole
+from tilewright.ops._layouts import alike, swapped
 from tilewright.ops._numbers import zero_of
-
-
-def axes_of(axes: Sequence[int], rank: int) -> list[int]:
-    numbers = [axis_number("axes", axis, rank) for axis in axes]
-    if len(set(numbers)) < len(numbers):
-        raise Error(f"axes={list(axes)} names an axis twice")
-    return numbers
-
-
-def alike(x: Tensor, shape: Sequence[Size], formula: Formula) -> Tensor:
-    """A stage whose axes are named as those of `x`."""
-    return tw.compute(shape, with_axes(axis_names(array_of(x)), formula))
-
-
-def swapped(items: Sequence[Any], changes: dict[int, Any]) -> list[Any]:
-    return [changes.get(d, item) for d, item in enumerate(items)]
 
 
 def with_unit_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -54,7 +38,7 @@ translates("Shape")(lambda x, *, start=0, end=None: _listed(x.shape[start:end]))
 translates("Size")(lambda x: ops.reshape(_listed([math.prod(x.shape)]), shape=()))
 translates("Concat")(lambda *parts, axis: ops.concat(*parts, axis=axis))
 translates("Transpose")(lambda x, *, perm=None: ops.transpose(x, axes=perm))
-translates("Unsqueeze", known=("axes",))(lambda x, axes: with_unit_axes(x, axes_of(axes, x.ndim + len(axes))))
+translates("Unsqueeze", known=("axes",))(lambda x, axes: with_unit_axes(x, axis_numbers(axes, x.ndim + len(axes))))
 
 
 @translates("Constant")
@@ -102,7 +86,7 @@ def _flatten(x: Tensor, *, axis: int = 1) -> Any:
 
 @translates("Squeeze", known=("axes",))
 def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    gone = [d for d, size in enumerate(x.shape) if surely(size == 1)] if axes is None else axes_of(axes, x.ndim)
+    gone = [d for d, size in enumerate(x.shape) if surely(size == 1)] if axes is None else axis_numbers(axes, x.ndim)
     kept = [d for d in range(x.ndim) if d not in gone]
     for d, size in enumerate(x.shape):
         if d in gone:
@@ -148,7 +132,7 @@ def _bound(given: Size, size: Size, low: Size, high: Size) -> Size:
 @translates("Slice", known=("starts", "ends", "axes", "steps"))
 def _slice(x: Tensor, starts: list[Size], ends: list[Size], axes: Any = None, steps: Any = None) -> Tensor:
     runs = {}
-    along = axes_of(axes or range(len(starts)), x.ndim)
+    along = axis_numbers(axes or range(len(starts)), x.ndim)
     for d, start, end, step in zip(along, starts, ends, steps or [1] * len(along), strict=True):
         size, step = x.shape[d], max(min(whole("steps", step), MAX_EXTENT), -MAX_EXTENT)
         tw.require(step != 0, "a step is 0")
@@ -171,7 +155,7 @@ def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int | No
 
 @translates("Pad", known=("pads", "axes"), only={"mode": ("constant", "edge", "reflect", "wrap")})
 def _pad(x: Tensor, pads: list[Size], value: Any = None, axes: Any = None, *, mode: str = "constant") -> Any:
-    along = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
+    along = axis_numbers(range(x.ndim) if axes is None else axes, x.ndim)
     given = dict(zip(along, zip(pads[: len(along)], pads[len(along) :], strict=True), strict=True))
     widths = swapped([(0, 0)] * x.ndim, given)
     if mode != "constant":  # the border is made of what cropping leaves

@@ -1,8 +1,7 @@
-"""Convolutions and pools. Pools of any rank are written here, on the library's geometry of a sliding window."""
+"""Convolutions and pools: ONNX's ways to describe a window, in terms of the library's."""
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,16 +10,15 @@ from typing import Any
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.dsl.dtypes import INT64, value_range
+from tilewright.dsl.dtypes import INT64
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
-from tilewright.interop.onnx.known import simplest
-from tilewright.interop.onnx.shapes import alike, squeeze, with_unit_axes
 from tilewright.interop.onnx.table import Kind, translates
-from tilewright.ops._attributes import Size, surely, whole
-from tilewright.ops._layouts import Formula, with_axes
+from tilewright.ops._attributes import Size, simplest, whole
+from tilewright.ops._layouts import Layout, alike
 from tilewright.ops._numbers import zero_of
-from tilewright.ops._windows import Slide
+from tilewright.ops._pooling import window_argmax, window_max, window_sum
+from tilewright.ops._windows import Slide, Window
 
 _AUTO_PAD = {"auto_pad": ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
@@ -42,16 +40,10 @@ def _bare(plane: Sequence[Size], kernel: Sequence[Size], strides: Any, dilations
     return list(map(Slide, plane, kernel, *steps, sides[:rank], sides[rank:]))
 
 
-def _sharing(slide: Slide, total: Size, auto_pad: str) -> Slide:
-    total = simplest(tw.maximum(total, 0))
-    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-    return replace(slide, before=before, after=total - before)
-
-
 def _counted(slide: Slide, auto_pad: str, ceil_mode: int = 0) -> Slide:
     if auto_pad.startswith("SAME"):
-        count = (slide.size + slide.stride - 1) // slide.stride
-        return replace(_sharing(slide, (count - 1) * slide.stride + slide.span - slide.size, auto_pad), count=count)
+        slide = slide.counted_same("image", auto_pad == "SAME_LOWER")
+        return replace(slide, before=simplest(slide.before), after=simplest(slide.after))
     if auto_pad == "VALID":
         return replace(slide, before=0, after=0).counted("image")
     slide = slide.counted("image", bool(ceil_mode))
@@ -59,23 +51,20 @@ def _counted(slide: Slide, auto_pad: str, ceil_mode: int = 0) -> Slide:
     return replace(slide, count=simplest(slide.count - tw.where(starts_outside, 1, 0))) if ceil_mode else slide
 
 
-def _at_most_two_axes(first: Kind) -> str | None:
+def _at_most_three_axes(first: Kind) -> str | None:
     axes = 2 if first.rank is None else first.rank - 2
-    return None if axes in (1, 2) else f"{axes} spatial axes (1 or 2 are supported)"
+    return None if axes in (1, 2, 3) else f"{axes} spatial axes (1 to 3 are supported)"
 
 
-def _as_2d(op: Any, x: Tensor, w: Tensor, bias: Any, slides: list[Slide], **attributes: Any) -> Any:
-    if refusal := _at_most_two_axes(Kind(rank=x.ndim)):
+def _by_rank(choices: Sequence[tw.Op], x: Tensor, w: Tensor, bias: Any, slides: list[Slide], **attributes: Any) -> Any:
+    if refusal := _at_most_three_axes(Kind(rank=x.ndim)):
         raise Error(refusal)
-    if x.ndim == 3:
-        x, w = with_unit_axes(x, [2]), with_unit_axes(w, [2])
-    rows, columns = [Slide(1, 1, 1, 1, 0, 0), *slides][-2:]
-    attributes.update(stride=(rows.stride, columns.stride), dilation=(rows.dilation, columns.dilation))
-    result = op(x, w, bias, padding=(rows.before, columns.before, rows.after, columns.after), **attributes)
-    return result if len(slides) == 2 else squeeze(result, [2])
+    attributes.update(stride=[slide.stride for slide in slides], dilation=[slide.dilation for slide in slides])
+    padding = [slide.before for slide in slides] + [slide.after for slide in slides]
+    return choices[len(slides) - 1](x, w, bias, padding=padding, **attributes)
 
 
-@translates("Conv", only=_AUTO_PAD, refuses=_at_most_two_axes)
+@translates("Conv", only=_AUTO_PAD, refuses=_at_most_three_axes)
 def _conv(
     x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
     kernel_shape: Any = None, pads: Any = None, strides: Any = None,
@@ -88,10 +77,10 @@ def _conv(
             x, (*x.shape[:2], *spans), lambda *at: source.get(list(map(operator.sub, at, shifts)), zero_of(source))
         )
         slides = [replace(slide, before=0, after=0) for slide in slides]
-    return _as_2d(ops.conv2d, x, w, bias, slides, groups=group)
+    return _by_rank((ops.conv1d, ops.conv2d, ops.conv3d), x, w, bias, slides, groups=group)
 
 
-@translates("ConvTranspose", only=_AUTO_PAD, refuses=_at_most_two_axes)
+@translates("ConvTranspose", only=_AUTO_PAD, refuses=_at_most_three_axes)
 def _conv_transpose(
     x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
     kernel_shape: Any = None, output_padding: Any = None, output_shape: Any = None, pads: Any = None,
@@ -104,31 +93,16 @@ def _conv_transpose(
         size = full + extras[d] - slide.before - slide.after
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[d - len(slides)] if output_shape else slide.size * slide.stride
-            slide = _sharing(slide, full + extras[d] - size, auto_pad)
+            slide = slide.sharing(simplest(tw.maximum(full + extras[d] - size, 0)), auto_pad != "SAME_UPPER")
         after = simplest(full - slide.before - size)
         if not isinstance(after, int):
             raise Error("output_shape needs an input of fixed size")
         slides[d], extras[d] = replace(slide, after=max(after, 0)), max(-after, 0)
-    return _as_2d(ops.deconv2d, x, w, bias, slides, groups=group, output_padding=[0, *extras][-2:])
+    return _by_rank((ops.deconv1d, ops.deconv2d, ops.deconv3d), x, w, bias, slides, groups=group, output_padding=extras)
 
 
-class _Pool:
-    def __init__(
-        self, x: Tensor, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str, ceil: int
-    ) -> None:
-        self.x = x
-        self.slides = [_counted(each, auto_pad, ceil) for each in _bare(x.shape[2:], kernel, strides, dilations, pads)]
-
-    def compute(self, formula: Formula) -> Tensor:
-        return alike(self.x, (*self.x.shape[:2], *[slide.count for slide in self.slides]), formula)
-
-    def cell(self, at: Sequence[Any], taps: Sequence[Any]) -> list[Any]:
-        return [*at[:2], *[slide.at(i, tap) for slide, i, tap in zip(self.slides, at[2:], taps, strict=True)]]
-
-    def reduce(self, reduction: Formula, term: Formula, at: Sequence[Any], **keywords: Any) -> Any:
-        names = [f"k{d}" for d in range(len(self.slides) - 2)] + ["ky", "kx"][-len(self.slides) :]
-        over = [slide.kernel for slide in self.slides]
-        return reduction(with_axes(names, lambda *taps: term(self.cell(at, taps))), over, **keywords)
+def _pooling(x: Tensor, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str, ceil: int) -> Window:
+    return Window([_counted(each, auto_pad, ceil) for each in _bare(x.shape[2:], kernel, strides, dilations, pads)])
 
 
 @translates("MaxPool", only=_AUTO_PAD, results=2)
@@ -136,33 +110,20 @@ def _max_pool(
     x: Tensor, *, auto_pad: str = "NOTSET", ceil_mode: int = 0, dilations: Any = None, kernel_shape: Any,
     pads: Any = None, storage_order: int = 0, strides: Any = None, outputs: int,
 ) -> Any:  # fmt: skip
-    pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    least = x.dtype.type(value_range(x.dtype)[0])
-    values = pool.compute(lambda *at: pool.reduce(tw.max, lambda cell: x.get(cell, least), at))
+    window, image = _pooling(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), Layout.channels_first(x)
+    values = window_max(x, image, window)
+    if outputs == 1:
+        return values
+    in_plane, plane = window_argmax(x, image, window), window.plane
 
-    def position(*at: Any) -> Any:
+    def position(n: Any, c: Any, *place: Any) -> Any:
         """Counted over the whole tensor."""
+        found = flat = in_plane[n, c, *place].astype(INT64)
+        if storage_order:
+            flat = sum(found // math.prod(plane[d + 1 :]) % size * math.prod(plane[:d]) for d, size in enumerate(plane))
+        return tw.where(found < 0, -1, (n * x.shape[1] + c) * math.prod(plane) + flat)
 
-        def inside(*taps: Any) -> Any:
-            return functools.reduce(operator.and_, map(Slide.inside, pool.slides, at[2:], taps))
-
-        winner = pool.reduce(tw.argmax, lambda cell: x[cell], at, where=inside)
-        taps = [winner // math.prod(kernel_shape[d + 1 :]) % size for d, size in enumerate(kernel_shape)]
-        cell, flat = pool.cell(at, [tap.astype(INT64) for tap in taps]), 0
-        for d in [0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1]]:
-            flat = flat * x.shape[d] + cell[d]
-        return tw.where(winner < 0, -1, flat)
-
-    return values if outputs == 1 else (values, pool.compute(position))
-
-
-def _cells(slide: Slide, window: Any, count_padding: int) -> Any:
-    """How many taps of a window count towards its average."""
-    low, high = (-slide.before, slide.size + slide.after) if count_padding else (0, slide.size)
-    if surely(slide.at(0, 0) >= low) and surely(slide.at(slide.count - 1, slide.kernel - 1) < high):
-        return slide.kernel
-    first, end = (tw.clip(-((slide.at(window, 0) - edge) // slide.dilation), 0, slide.kernel) for edge in (low, high))
-    return tw.maximum(end - first, 1)
+    return values, alike(x, values.shape, position)
 
 
 @translates("AveragePool", only=_AUTO_PAD, widens=True)
@@ -170,13 +131,9 @@ def _average_pool(
     x: Tensor, *, auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0, dilations: Any = None,
     kernel_shape: Any, pads: Any = None, strides: Any = None,
 ) -> Tensor:  # fmt: skip
-    pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-
-    def element(*at: Any) -> Any:
-        count = math.prod(_cells(slide, i, count_include_pad) for slide, i in zip(pool.slides, at[2:], strict=True))
-        return pool.reduce(tw.sum, x.get, at) / count
-
-    return pool.compute(element)
+    window = _pooling(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    image, count_padding = Layout.channels_first(x), bool(count_include_pad)
+    return window_sum(x, image, window, lambda total, place: total / window.cells(place, count_padding))
 
 
 @translates("MaxUnpool", known=("output_shape",))
