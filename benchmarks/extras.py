@@ -92,14 +92,16 @@ def _of_row(row: Row, effort: Effort) -> dict[str, Any]:
     }
 
 
-def _call_overhead() -> float:
+def _call_overhead(function: str) -> float:
     @tw.op
     def add(a: Any, b: Any) -> Any:
         return a + b
 
     a, b, out = (np.ones((8, 8), np.float32) for _ in range(3))
-    names = {"kernel": tw.compile(add, a, b), "a": a, "b": b, "out": out}
-    return statistics.median(timeit.repeat("kernel(a, b, out=out)", number=10_000, repeat=9, globals=names)) / 10_000
+    call = {"kernel": tw.compile(add, a, b), "library op": tw.ops.add, "own op": add}[function]
+    call(a, b, out=out)
+    names = {"call": call, "a": a, "b": b, "out": out}
+    return statistics.median(timeit.repeat("call(a, b, out=out)", number=10_000, repeat=9, globals=names)) / 10_000
 
 
 def _new_process(row: Row) -> float:
@@ -122,6 +124,9 @@ def lines(rows: Sequence[Row], effort: Effort, results: dict[str, Any]) -> Itera
             f"| {row.name} | {found['cold_compile_seconds']:.2f} | {found['symbolic_over_fixed']:.2f}x | {gain} | "
             f"{found['tenfold_time']:.1f}x | {found['scratch_bytes'] >> 10} | {found['tenfold_scratch_bytes'] >> 10} |"
         )
-    results.update(call_seconds=_call_overhead(), new_process_seconds=_new_process(rows[0]))
+    results.update(call_seconds=_call_overhead("kernel"), new_process_seconds=_new_process(rows[0]))
     yield f"\nA checked call on three 8x8 arrays with out=: {results['call_seconds'] * 1e6:.2f} us"
+    results["direct_call_seconds"] = {function: _call_overhead(function) for function in ("library op", "own op")}
+    for function, seconds in results["direct_call_seconds"].items():
+        yield f"The same as a direct call ({function}): {seconds * 1e6:.2f} us"
     yield f"A new process imports, loads {rows[0].name} and runs it: {results['new_process_seconds']:.2f} s"

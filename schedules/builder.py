@@ -19,7 +19,7 @@ class Schedule:
     """
 
     def __init__(self, op: Any = None) -> None:
-        self._op = op
+        self._op = _name_of(op)
         self._stages: dict[str, tuple[Directive, ...]] = {}
         self._stage = "out"
 
@@ -111,13 +111,19 @@ class Schedule:
         """Write the schedule as the entry for `op` (an op or its name), keeping the rest of the file."""
         from tilewright.schedules.update import write_entry
 
-        name = _name_of(op) or _name_of(self._op)
+        name = _name_of(op) or self._op
         if not name:
             raise Error("a schedule file names the op of each entry: call save(path, op)", user_line())
         write_entry(path, Entry(name, self._stages))
 
+    def __copy__(self) -> Schedule:
+        """Directives that are added to the copy leave the original alone."""
+        twin = Schedule(self._op)
+        twin._stages, twin._stage = dict(self._stages), self._stage
+        return twin
+
     def __str__(self) -> str:
-        return format_schedule(_name_of(self._op) or "op", self._stages)
+        return format_schedule(self._op or "op", self._stages)
 
     def __repr__(self) -> str:
         return f"<tilewright schedule of the stages {list(self._stages)}>"

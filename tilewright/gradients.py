@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Mapping, Sequence
@@ -113,6 +114,16 @@ class _Gradient(Definition):
         return tuple(map(Tensor, pull_back(*[list(map(array_of, group)) for group in groups])))
 
 
+class _GradientOp(Op):
+    def __init__(self, forward: Op, definition: _Gradient) -> None:
+        super().__init__(definition)
+        self.__doc__ = f"The gradient of {forward.__name__}."
+        self._forward, self._wrt = forward, definition._wrt
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(grad, wrt=self._wrt), (self._forward,)
+
+
 def grad(op: Op, *, wrt: str | Sequence[str] | None = None) -> Op:
     """The op that gives the gradients of the tensors named in `wrt`, by default every float tensor given.
 
@@ -127,6 +138,4 @@ def grad(op: Op, *, wrt: str | Sequence[str] | None = None) -> Op:
         if name not in definition._tensor_names and name.rstrip("0123456789") not in definition._tensor_names:
             hint = suggest(name, definition._tensor_names)
             raise Error(f"wrt names {name!r}, which is not a tensor of {forward.name}. {hint}", user_line())
-    gradient = Op(definition)
-    gradient.__doc__ = f"The gradient of {forward.name}."
-    return gradient
+    return _GradientOp(op, definition)
