@@ -67,6 +67,7 @@ class Model(Op):
     def __init__(self, network: Network) -> None:
         definition = _Definition(network)
         super().__init__(definition)
+        self._network = network
         deciding: set[str] = set()
         for node in reversed(network.nodes):
             whole = not deciding.isdisjoint(node.outputs) and node.operator not in ("Shape", "Size")
@@ -77,6 +78,9 @@ class Model(Op):
             if name in deciding
             for key in (position, alias, *([] if name in RESERVED_NAMES else [name]))
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._network,)
 
     def _fixed(self, key: int | str, given: Any) -> Any:
         is_data = key in self._deciding and not isinstance(given, Tensor | tw.Spec) and not is_recording()

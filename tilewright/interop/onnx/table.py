@@ -42,8 +42,15 @@ class Translation:
     def is_known(self, position: int) -> bool:
         return any(name in self.known for name in list(self.signature.parameters)[position : position + 1])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _translation_of, (next(operator for operator, each in TRANSLATIONS.items() if each is self),)
+
 
 TRANSLATIONS: dict[str, Translation] = {}
+
+
+def _translation_of(operator: str) -> Translation:
+    return TRANSLATIONS[operator]
 
 
 def translates(operator: str, **settings: Any) -> Callable[[Function], Function]:
