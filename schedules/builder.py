@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dsl.errors import Error, suggest, user_line
+from tilewright.schedules import shorthand
 from tilewright.schedules.directives import Directive, StageDirectives
 from tilewright.schedules.file import Entry, directive_keys, format_schedule, make_directive
 from tilewright.schedules.toml_text import convert
@@ -31,11 +33,15 @@ class Schedule:
         return view
 
     def _add(self, name: str, subject: Any, /, **options: Any) -> Schedule:
-        _, *known = directive_keys(name)
+        known = shorthand.OPTIONS if name in shorthand.SHORTHANDS else list(directive_keys(name))[1:]
         for key in options.keys() - known:
             raise Error(f"{name} has no option {key!r}. {suggest(key, known)}", user_line())
-        directive = make_directive(name, {name: subject, **options}, user_line())
-        self._stages[self._stage] = (*self._stages.get(self._stage, ()), directive)
+        values = {name: subject, **options}
+        if shorthand.is_shorthand(name, options):
+            added = shorthand.expand(name, values, user_line())
+        else:
+            added = (make_directive(name, values, user_line()),)
+        self._stages[self._stage] = self._stages.get(self._stage, ()) + added
         return self
 
     def split(self, loop: str, by: int, **options: Any) -> Schedule:
@@ -50,14 +56,30 @@ class Schedule:
         """Nest `loops` in this order, from the outside in."""
         return self._add("reorder", loops[0] if len(loops) == 1 else loops)
 
-    def unroll(self, loop: str, **options: Any) -> Schedule:
-        return self._add("unroll", loop, **options)
+    def tile(self, *loops: str | int | Sequence[str] | Sequence[int], **options: Any) -> Schedule:
+        """Split `loops`, given outermost first, and nest all the outer loops around all the inner ones.
 
-    def vectorize(self, loop: str, **options: Any) -> Schedule:
-        return self._add("vectorize", loop, **options)
+        The sizes follow the loops, as in `tile("i", "j", 8, 32)`, or are the option `by`. Others: `into`, `tail`.
+        """
+        given = [each for part in loops for each in (part if isinstance(part, list | tuple) else [part])]
+        names = list(itertools.takewhile(lambda each: isinstance(each, str), given))
+        if sizes := given[len(names) :]:
+            if "by" in options:
+                raise Error("tile takes its sizes after the loops or as `by`, but not both", user_line())
+            options["by"] = sizes
+        return self._add("tile", names[0] if len(names) == 1 else names, **options)
 
-    def parallel(self, loop: str, **options: Any) -> Schedule:
-        return self._add("parallel", loop, **options)
+    def unroll(self, loop: str, by: int | None = None, **options: Any) -> Schedule:
+        """Write out every iteration of `loop` or, with `by`, that many at a time. Options then: `into`, `tail`."""
+        return self._add("unroll", loop, **_factor(by), **options)
+
+    def vectorize(self, loop: str, by: int | None = None, **options: Any) -> Schedule:
+        """Make `loop` one vector or, with `by`, vectors of that many lanes. Options then: `into`, `tail`."""
+        return self._add("vectorize", loop, **_factor(by), **options)
+
+    def parallel(self, loop: str, by: int | None = None, **options: Any) -> Schedule:
+        """Spread `loop` over threads or, with `by`, tasks of that many iterations. Options then: `into`, `tail`."""
+        return self._add("parallel", loop, **_factor(by), **options)
 
     def bind(self, loop: str, to: str, **options: Any) -> Schedule:
         """Spread `loop` over OpenCL work-groups (`to="group"`) or work-items (`to="item"`)."""
@@ -127,6 +149,10 @@ class Schedule:
 
     def __repr__(self) -> str:
         return f"<tilewright schedule of the stages {list(self._stages)}>"
+
+
+def _factor(by: int | None) -> dict[str, int]:
+    return {} if by is None else {"by": by}
 
 
 def _name_of(op: Any) -> str:

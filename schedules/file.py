@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tilewright.dsl.errors import Error, suggest
+from tilewright.schedules import shorthand
 from tilewright.schedules.directives import DIRECTIVES, Directive, StageDirectives
 from tilewright.schedules.sketch import Choices
 from tilewright.schedules.toml_text import Table, convert, format_key, format_value, parse_toml, plain_key, read_text
@@ -84,11 +85,19 @@ def _directive(table: Table) -> Directive:
     names = [key for key in keys if key in DIRECTIVES]
     if not names:
         first = next(iter(table), "")
-        raise Error(f"unknown directive {first!r}. {suggest(plain_key(first), DIRECTIVES)}", table.where)
+        raise Error(f"unknown directive {first!r}. {suggest(plain_key(first), [*DIRECTIVES, 'tile'])}", table.where)
     name = next((name for name in names if directive_keys(name).keys() >= set(names)), None)
     if name is None:
         raise Error(f"{' and '.join(names)} are separate directives: give each its own {{ }}", table.where)
     return make_directive(name, table.with_keys(directive_keys(name), name), table.where)
+
+
+def _directives(table: Table) -> tuple[Directive, ...]:
+    keys = [plain_key(key) for key in table]
+    names = [key for key in keys if key in DIRECTIVES or key in shorthand.SHORTHANDS]
+    if len(names) == 1 and shorthand.is_shorthand(names[0], keys):
+        return shorthand.expand(names[0], table.with_keys([*names, *shorthand.OPTIONS], names[0]), table.where)
+    return (_directive(table),)
 
 
 def _stages(table: Table, prefix: str = "") -> Iterator[tuple[str, tuple[Directive, ...]]]:
@@ -97,7 +106,7 @@ def _stages(table: Table, prefix: str = "") -> Iterator[tuple[str, tuple[Directi
         if isinstance(value, Table) and value:
             yield from _stages(value, f"{prefix}{key}.")
         elif isinstance(value, list) and all(isinstance(item, Table) for item in value):
-            yield prefix + key, tuple(map(_directive, value))
+            yield prefix + key, tuple(each for item in value for each in _directives(item))
         else:
             example = '[{ parallel = "i" }]'
             raise Error(f"stages.{prefix}{key} must be a list of directives, such as {example}", table.where)
