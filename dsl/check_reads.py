@@ -8,10 +8,9 @@ from tilewright.dsl.conditions import TRUE, all_of, any_of, conjuncts, holds, le
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Array, Axis, Call, Read, Reduce, Select, walk
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.handles import add_requirement
 from tilewright.dsl.index import Cond, Index, evaluate_index
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.recording import recording
+from tilewright.dsl.recording import add_requirement, recording
 from tilewright.dsl.tensors import Compute, Scatter, expressions
 
 

@@ -26,7 +26,6 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.handles import (
     Tensor,
-    add_requirement,
     as_position,
     axis_values,
     compute_stage,
@@ -36,7 +35,7 @@ from tilewright.dsl.handles import (
 )
 from tilewright.dsl.index import ZERO, Cond, product
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.recording import recording
+from tilewright.dsl.recording import add_requirement, recording
 from tilewright.dsl.scalars import Scalar, as_condition, as_scalar, as_term, common_dtype, convert, is_weak_float
 from tilewright.dsl.spec import as_extent, as_extents
 from tilewright.dsl.tensors import Scatter

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from tilewright.dsl.conditions import FALSE, TRUE
 from tilewright.dsl.dtypes import FLOAT32, DType
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Array, Read
+from tilewright.dsl.index import Cond
 from tilewright.dsl.limits import MAX_STAGES
 from tilewright.dsl.tensors import Requirement
 
@@ -59,6 +61,13 @@ def recording() -> Recording:
     if current is None:
         raise Error("this can only be used inside a function decorated with @tw.op")
     return current
+
+
+def add_requirement(cond: Cond, message: str) -> None:
+    if cond is FALSE:
+        raise Error(message)
+    if cond is not TRUE:
+        recording().requirements.append(Requirement(cond, message))
 
 
 @contextmanager

@@ -22,7 +22,8 @@ def test_modules_show_their_public_names_alone():
 def test_objects_show_their_public_names_alone():
     described = {"shape", "ndim", "dtype", "scale", "zero_point", "axis"}
     assert shown(tw.spec((2,))) == described
-    assert shown(tw.const([1.0])) == described | {"get", "astype", "quantised"}
+    shorthand = {"T", "mT", "transpose", "reshape", "sum", "mean", "max", "min"}
+    assert shown(tw.const([1.0])) == described | shorthand | {"get", "astype", "quantised"}
     assert shown(ops.relu) == {"reference"}
 
 

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
         tanh,
         where,
     )
-    from tilewright.dsl.handles import Tensor, const
+    from tilewright.dsl.handles import Tensor, const, einsum
     from tilewright.dsl.language import argmax, argmin, compute, max, min, prod, require, scatter, size, sum
     from tilewright.dsl.spec import Spec, spec
     from tilewright.gradients import grad
@@ -54,7 +54,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "dsl.errors": "Error",
     "dsl.spec": "Spec spec",
-    "dsl.handles": "Tensor const",
+    "dsl.handles": "Tensor const einsum",
     "dsl.language": "compute scatter require size sum prod max min argmax argmin",
     "dsl.functions": "where maximum minimum clip abs floor ceil rint sqrt rsqrt exp expm1 log log1p tanh erf erfc "
     "sin cos arctan2 bitcast checked",
@@ -74,10 +74,10 @@ _MODULES = {name: home for home, names in _HOMES.items() for name in names.split
 
 __all__ = [
     "Error", "Kernel", "Op", "Schedule", "Spec", "Tensor", "abs", "arctan2", "argmax", "argmin", "bitcast", "ceil",
-    "checked", "clip", "compile", "compute", "const", "cos", "erf", "erfc", "exp", "expm1", "floor", "from_onnx",
-    "grad", "infer", "load", "log", "log1p", "max", "maximum", "min", "minimum", "op", "prod", "require", "rint",
-    "rsqrt", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh", "to_device", "to_torch", "tune", "validate",
-    "where",
+    "checked", "clip", "compile", "compute", "const", "cos", "einsum", "erf", "erfc", "exp", "expm1", "floor",
+    "from_onnx", "grad", "infer", "load", "log", "log1p", "max", "maximum", "min", "minimum", "op", "prod", "require",
+    "rint", "rsqrt", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh", "to_device", "to_torch", "tune",
+    "validate", "where",
 ]  # fmt: skip
 
 

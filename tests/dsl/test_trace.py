@@ -17,7 +17,7 @@ REFUSED = [
     (lambda x: [x for _ in range(tw.size("n"))], "cannot be a Python int"),
     (lambda x: tw.compute(x.shape, lambda i: x[i, 0]), "has 1 axes, but is read with 2"),
     (lambda x: tw.compute(x.shape, lambda i: x[i / 2]), "must be an integer.*//"),
-    (lambda x: x[1:], "one element at a time"),
+    (lambda x: tw.compute(2, lambda i: x[i:]), "one element at a time"),
     (lambda x: tw.compute((2, 3), lambda i: x[i]), "2 extents"),
     (lambda x: tw.compute((x.shape[0] - 9,), lambda i: x[i]), "-1"),
     (lambda x: x.astype("flaot32"), "Did you mean 'float32'"),

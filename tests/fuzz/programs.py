@@ -163,6 +163,11 @@ class Writer:
         if self.stages_left and depth and self.chance(0.7):
             self.stages_left -= 1
             return self.stage(shape, dtype)
+        if shape and depth and self.chance(0.15):
+            text = self.shorthand(list(shape), dtype)
+            self.tensors.append(Tensor(self.name("w"), tuple(shape), dtype))
+            self.lines.append(f"{self.tensors[-1].name} = {text}")
+            return self.tensors[-1]
         given = []
         for size in shape:
             plain = size if size.fixed or size.text in self.sizes else self.symbol(size.value)
@@ -173,6 +178,28 @@ class Writer:
         self.tensors.append(Tensor(self.name("x"), tuple(shape), dtype))
         self.arguments.append((self.tensors[-1].name, tuple(given), dtype, constant))
         return self.tensors[-1]
+
+    def shorthand(self, shape, dtype):
+        """An operation on whole tensors whose result has this shape."""
+        at, extra = self.random.randrange(len(shape)), self.size([2, 1, 3, 5], 5)
+        before, size, after = shape[:at], shape[at], shape[at + 1 :]
+
+        def source(*sizes):
+            return self.tensor(sizes, dtype, 1).name
+
+        match self.pick(["slice", "slice", "transpose", "reshape", "reduce", "product"]):
+            case "slice":
+                step = self.pick([1, 2, -1, -3])
+                longer = self.derived(f"{abs(step)} * {size.text} + 2", abs(step) * size.value + 2, [size])
+                return f"{source(*before, longer, *after)}[{':, ' * at}{'1:-1' if step > 0 else '-2:0'}:{step}]"
+            case "transpose":
+                return f"{source(*shape[::-1])}.T"
+            case "reshape":
+                return f"{source(*after, size, *before)}.reshape({listed(each.text for each in shape)})"
+            case "reduce":
+                kind = self.pick(["sum", "mean", "max", "min"])
+                return f"{source(*before, extra, size, *after)}.{kind}({at}).astype({dtype!r})"
+        return f"{source(*shape[:-1], extra)} @ {source(extra, shape[-1])}"
 
     def read(self, axes, dtype, depth):
         stored = dtype if self.chance(0.85) else self.dtype()
