@@ -1,6 +1,8 @@
 """The shape of the code base: what may import what, and what the lower layers may know."""
 
 import ast
+import graphlib
+import itertools
 import re
 import subprocess
 import sys
@@ -44,6 +46,59 @@ def test_no_cached_property_takes_a_lock(layer):
     for path, _ in modules(layer):
         if path.name != "cached.py":
             assert not re.search(r"functools\b.*cached_property", path.read_text("utf-8")), f"{path}: use dsl.cached"
+
+
+def run_time_imports(node):
+    """At any depth, but for those that only a type checker sees."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield from imported(node)
+    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
+        yield from run_time_imports(child)
+
+
+def import_graph(trees):
+    """Importing `a.b.c` needs that module, and also runs the packages around it that the importer is not in."""
+    graph = {}
+    for importer, tree in trees.items():
+        graph[importer] = set()
+        for name in run_time_imports(tree):
+            found = [each for each in itertools.accumulate(name.split("."), "{}.{}".format) if each in trees]
+            graph[importer].update(found[-1:], (each for each in found if not f"{importer}.".startswith(f"{each}.")))
+    return graph
+
+
+def circle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_there_is_no_import_circle():
+    trees = {}
+    for path, tree in (module for layer in (*LAYERS, "tilewright") for module in modules(layer)):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        trees[name if name.startswith("tilewright") else f"tilewright.{name}"] = tree
+    graph = import_graph(trees)
+    assert "tilewright.calling" in graph["tilewright.declare"]
+    for importer in filter(lambda name: name.startswith("tilewright.codegen.lower"), graph):  # the one that is known
+        graph[importer] = {name for name in graph[importer] if not name.startswith("tilewright.codegen.gpu")}
+    assert circle_in(graph) is None
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"a": "import b", "b": "def f():\n from a import name"},
+        {"a": "from a import b", "a.b": "from a import name"},
+        {"a": "import b.c", "b": "import a", "b.c": ""},
+    ],
+    ids=["in a function", "with its own package", "through another package"],
+)
+def test_a_circle_would_be_found(sources):
+    assert circle_in(import_graph({name: ast.parse(source) for name, source in sources.items()}))
 
 
 def test_sympy_is_behind_one_interface():
