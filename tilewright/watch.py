@@ -15,6 +15,7 @@ import inspect
 import itertools
 import math
 import operator
+import sys
 import types
 from collections import namedtuple
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -27,8 +28,9 @@ from tilewright.dsl.spec import Spec
 from tilewright.dsl.tensors import Constant
 from tilewright.dsl.trace import Definition
 
-_MOST_VALUES = 20_000
-_MOST_ARRAY_BYTES = 64 << 20  # arrays are watched by keeping a copy
+# Beyond these, watching could take longer than tracing.
+_MOST_VALUES = 2000
+_MOST_ARRAY_BYTES = 4 << 20
 _ABSENT = object()
 _HEAP_TYPE = 1 << 9  # the flag of classes that are made at run time
 
@@ -154,6 +156,8 @@ class Watch:
         return self._readings[-1]
 
     def _members(self, live: Collection[Any]) -> tuple[Any, ...]:
+        if len(live) > _MOST_VALUES:
+            raise _Doubt
         self._collections.append((live, tuple(live)))
         return self._collections[-1][1]
 
@@ -169,7 +173,7 @@ class Watch:
         if kind in _UNCHANGING or id(value) in _PURE or isinstance(value, np.dtype | np.number | np.bool_):
             return
         if kind in (tuple, frozenset):
-            self._pending += value
+            self._pending += itertools.islice(value, _MOST_VALUES + 1)
         elif kind in (list, set):
             self._pending += self._members(value)
         elif kind is dict:
@@ -212,8 +216,8 @@ class Watch:
     def _follow(self, value: Any, attributes: tuple[str, ...]) -> None:
         """Of `config.scale` only that attribute matters, whatever else `config` holds."""
         for name in attributes:
-            if isinstance(value, types.ModuleType):
-                getattr(value, name, None)  # it may be imported on first use
+            if value is sys.modules["tilewright"]:
+                getattr(value, name, None)  # its names are imported on first use
             stored = inspect.getattr_static(value, name, _ABSENT)
             is_plain = not hasattr(type(stored), "__get__") or isinstance(value, types.ModuleType)
             if isinstance(value, type):
@@ -263,5 +267,5 @@ def watch(roots: Iterable[Any]) -> Watch | None:
     """A watch on all that `roots` can reach, or None if there is doubt."""
     try:
         return Watch(roots)
-    except _Doubt:
+    except Exception:  # besides doubt, whatever a proxy raises on being looked at
         return None
