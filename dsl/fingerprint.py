@@ -1,4 +1,4 @@
-"""Digests of what an op computes, the same in every process."""
+"""Digests of what an op computes, the same in every process. None is stored for good: `digest` has that one."""
 
 from __future__ import annotations
 
@@ -81,13 +81,6 @@ class _Digest:
                 self.add(array.combine)
                 self.axes(array.over)
             self.expressions(*expressions(array))
-
-
-def structure(program: Program) -> str:
-    """Covers definitions, names, shapes, dtypes and which tensors are constant: all that a schedule relies on."""
-    digest = _Digest(names=True)
-    digest.program(program)
-    return digest.finish()[:20]
 
 
 def contents(program: Program, *, with_data: bool = True) -> str:

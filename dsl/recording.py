@@ -25,6 +25,7 @@ class Recording:
     named: set[Array] = field(default_factory=set)
     constants: dict[Array, Array] = field(default_factory=dict)  # this op's own copy of each `tw.const` that it reads
     scope: str = ""
+    calls_library: bool = False
     weak_float: DType = FLOAT32  # see `weak_floats`
     wants_float64: bool = False
     _calls: Counter[str] = field(default_factory=Counter)

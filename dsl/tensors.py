@@ -56,6 +56,14 @@ class Requirement(NamedTuple):
     message: str
 
 
+class Provenance(NamedTuple):
+    """What tells a call of an op apart when its definition cannot, since a release has rewritten it."""
+
+    author: Literal["user", "library", "both"] = "user"  # a gradient or an imported model is by both
+    tensors: frozenset[str] = frozenset()  # the names of the tensor parameters
+    defaulted: frozenset[str] = frozenset()  # attributes
+
+
 @dataclass(frozen=True)
 class Program:
     """A traced op. Names of inputs and of stages are unique; each output is a stage of its own."""
@@ -69,6 +77,7 @@ class Program:
     sizes: tuple[Var, ...]  # in order of first appearance
     requirements: tuple[Requirement, ...]
     attributes: Mapping[str, Any]
+    provenance: Provenance = Provenance()
 
 
 def expressions(array: Array) -> tuple[Expr, ...]:

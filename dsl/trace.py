@@ -6,7 +6,8 @@ import inspect
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from tilewright.dsl.names import Names
 from tilewright.dsl.recording import Recording, record, recording
 from tilewright.dsl.scalars import Scalar
 from tilewright.dsl.spec import Spec, extents, quantisation_of, size_names, spec
-from tilewright.dsl.tensors import Constant, Input, Program, Requirement, Scatter, expressions, topological
+from tilewright.dsl.tensors import Constant, Input, Program, Provenance, Requirement, Scatter, expressions, topological
 
 RESERVED_NAMES = ("target", "schedule", "precision", "budget", "out", "sizes", "options")
 
@@ -38,6 +39,12 @@ class Definition:
         self.signature = inspect.signature(function)
         for taken in set(RESERVED_NAMES).intersection(self.signature.parameters):
             raise Error(f"{self.name} cannot have a parameter named {taken!r}, which tw uses: rename it", user_line())
+
+    @property
+    def author(self) -> Literal["user", "library", "both"]:
+        if type(self) is not Definition:  # the other kinds derive an op from something that the user gave
+            return "both"
+        return "library" if str(getattr(self.function, "__module__", "")).startswith("tilewright.") else "user"
 
     def bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The tensors by name, in order and None where left out; and every attribute, with defaults filled in."""
@@ -67,6 +74,7 @@ class Definition:
         """Use the op inside another."""
         tensors, attributes = self.bind(args, keywords)
         given = {key: const(x) if isinstance(x, np.ndarray) else x for key, x in tensors.items()}
+        recording().calls_library |= self.author != "user"
         with recording().inside(self.name):
             result = self.apply(given, attributes)
             _name_results(result if isinstance(result, tuple | list) else (result,), recording())
@@ -135,8 +143,18 @@ def _trace(definition: Definition, tensors: dict[str, Any], attributes: dict[str
     with record(FLOAT64 if only_float64 else weak_float) as state:
         result = definition.apply(given, attributes)
         if not state.wants_float64 or state.weak_float == FLOAT64:
-            return _finish(definition.name, given, result, attributes, state)
+            program = _finish(definition.name, given, result, attributes, state)
+            return replace(program, provenance=_provenance(definition, tensors, attributes, state))
     return _trace(definition, tensors, attributes, FLOAT64)
+
+
+def _provenance(
+    definition: Definition, tensors: Mapping[str, Any], attributes: Mapping[str, Any], state: Recording
+) -> Provenance:
+    defaults = {name: parameter.default for name, parameter in definition.signature.parameters.items()}
+    defaulted = frozenset(name for name, value in attributes.items() if name in defaults and value is defaults[name])
+    author = "both" if definition.author == "user" and state.calls_library else definition.author
+    return Provenance(author, frozenset(tensors), defaulted)
 
 
 def _finish(name: str, given: dict[str, Any], result: Any, attributes: dict[str, Any], state: Recording) -> Program:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tilewright
-from tilewright.dsl.errors import Error, ScheduleError, suggest, user_line
+from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.dsl.fingerprint import contents
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.dsl.tensors import Program
@@ -20,6 +20,7 @@ from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import Inline, Innermost, StageDirectives
+from tilewright.schedules.replay import first_that_fits
 from tilewright.schedules.sketch import Sketch
 
 Precision = Literal["exact", "tf32"]
@@ -41,13 +42,10 @@ def compile_traced(program: Program, target: Target, schedule: lookup.ScheduleAr
 
 
 def compile_found(program: Program, target: Target, found: lookup.Found, precision: Precision) -> Kernel:
-    try:
-        return compile_program(program, target, found.directives, found.origin, precision)
-    except ScheduleError as error:
-        if found.was_asked_for:
-            raise
-        lookup.warn(f"the {found.origin} no longer fits {program.name}, so the default schedule is used: {error}")
-        return compile_program(program, target, {}, lookup.DEFAULT_ORIGIN, precision)
+    def build(directives: StageDirectives, origin: str) -> Kernel:
+        return compile_program(program, target, directives, origin, precision)
+
+    return first_that_fits(found, build, program.name, lambda: tunable(program, target, precision))
 
 
 def signature_of(program: Program) -> Signature:

@@ -67,15 +67,11 @@ def test_summary():
 
 def test_shipped_entries_still_fit_their_rows():
     target = resolve_target("x86-64-v4")
-    path = lookup.shipped_path(target)
-    assert {file.stem for file in path.parent.glob("*.toml")} == {path.stem, "sm_90"}  # the GPU's has its own test
-    shipped = {entry.match.structure for entry in read_schedules(path)}
-    assert shipped
-    for row in ROWS.values():
-        for call in (call_of(row, data_of(row), layout) for layout in row.layouts):
-            program = program_of(call.op, *call.tensors, **call.attributes)
-            shipped.discard(lookup.match_of(program, target, "exact").structure)
-    assert not shipped, "an op has changed: run python -m benchmarks --tune again"
+    shipped = read_schedules(lookup.shipped_path(target))
+    calls = [call_of(row, data_of(row), layout) for row in ROWS.values() for layout in row.layouts]
+    programs = [program_of(call.op, *call.tensors, **call.attributes) for call in calls]
+    found = [lookup.find(program, target, "exact", None).entry for program in programs]
+    assert shipped and [entry.where for entry in shipped if entry not in found] == []
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.declare import program_of
-from tilewright.dsl.fingerprint import structure
+from tilewright.dsl.digest import digest
 from tilewright.dsl.names import Names
 
 
@@ -24,5 +24,5 @@ def test_a_parameter_may_be_named_like_one_of_many():
 def test_the_name_of_a_constant_does_not_depend_on_other_ops():
     first, second = tw.const([1.0]), tw.const([2.0])
     one, both = tw.op(lambda x: x + second), tw.op(lambda x: x * first + second)
-    before, _, after = (structure(program_of(op, tw.spec((1,)))) for op in (one, both, one))
+    before, _, after = (digest(program_of(op, tw.spec((1,)))) for op in (one, both, one))
     assert before == after

@@ -8,8 +8,8 @@ import pytest
 import tilewright as tw
 from tests.running import Runner, assert_same
 from tilewright.declare import program_of
+from tilewright.dsl.digest import digest
 from tilewright.dsl.expr import walk
-from tilewright.dsl.fingerprint import structure
 from tilewright.dsl.tensors import expressions, topological
 
 N = 7
@@ -77,7 +77,7 @@ def test_float32_is_traced_as_if_each_part_had_been_converted():
     converted = tw.op(
         lambda x: tw.compute(x.shape, lambda i: x[i] * tw.sqrt(np.float32(0.1) * i.astype("float32") / x.shape[0]))
     )
-    assert structure(program_of(plain, tw.spec(("n",)))) == structure(program_of(converted, tw.spec(("n",))))
+    assert digest(program_of(plain, tw.spec(("n",)))) == digest(program_of(converted, tw.spec(("n",))))
 
 
 def test_asking_for_float64_gives_all_of_its_digits(run_cpu_first):

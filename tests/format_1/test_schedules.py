@@ -12,8 +12,12 @@ import tilewright as tw
 from tests.c_programs import FOREIGN, NATIVE
 from tests.format_1.cases import CASES, DUMPED, FOLDER
 
-# An entry that is not found, or is dropped, gives a warning.
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# An entry that is not found, or is dropped, gives a warning. These two are of entries that are used.
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning",
+    "ignore:.*its choices are replayed",
+    "ignore:.* block has changed .* is used as far as it fits",
+)
 
 
 def check(name, schedule, target):

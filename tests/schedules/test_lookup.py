@@ -26,23 +26,23 @@ def test_order_of_lookup_and_reports(tmp_path, monkeypatch):
     monkeypatch.setattr(lookup, "shipped_path", lambda target: tmp_path / "shipped.toml")
     cpu, mine = resolve_target("cpu"), tmp_path / "mine.toml"
     entry = Entry("scale", {}, lookup.match_of(scaled(2), cpu, "exact"))
-    assert lookup.find(scaled(2), cpu, "exact", None) == ({}, "default scheduler")
+    assert lookup.find(scaled(2), cpu, "exact", None) == lookup.Found()
     for path, schedule, origin in [
         (tmp_path / "shipped.toml", None, "shipped schedule"),
         (lookup.tuned_path("scale", cpu), None, "tuned result"),
         (mine, mine, "schedule file"),
     ]:
         write_entry(path, dataclasses.replace(entry, stages={origin: ()}))
-        stages, found = lookup.find(scaled(2), cpu, "exact", schedule)
-        assert stages == {origin: ()} and found.startswith(origin)
-    assert lookup.find(scaled(2, size=9), cpu, "exact", None)[0] == {}
-    assert lookup.find(scaled(2), cpu, "tf32", None)[0] == {}
+        found = lookup.find(scaled(2), cpu, "exact", schedule)
+        assert found.directives == {origin: ()} and found.origin.startswith(origin)
+    assert lookup.find(scaled(2, size=9), cpu, "exact", None).directives == {}
+    assert lookup.find(scaled(2), cpu, "tf32", None).directives == {}
     with pytest.warns(lookup.ScheduleWarning, match="scale has changed since"):
-        assert lookup.find(scaled(3), cpu, "exact", None)[0] == {}
+        assert lookup.find(scaled(3), cpu, "exact", None).directives == {}
     with pytest.warns(lookup.ScheduleWarning, match="for other calls than x=9:float32"):
         lookup.find(scaled(2, size=9), cpu, "exact", mine)
     with pytest.warns(lookup.ScheduleWarning, match="no entry for scale"):
-        assert lookup.find(scaled(2), cpu, "exact", write(tmp_path, BLUR))[0] == {"tuned result": ()}
+        assert lookup.find(scaled(2), cpu, "exact", write(tmp_path, BLUR)).directives == {"tuned result": ()}
     lookup.tuned_path("scale", cpu).write_text("[[")
     with pytest.warns(lookup.ScheduleWarning, match="mend or delete"):
-        assert lookup.find(scaled(2), cpu, "exact", None)[0] == {"shipped schedule": ()}
+        assert lookup.find(scaled(2), cpu, "exact", None).directives == {"shipped schedule": ()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -30,15 +29,6 @@ def _key(pick: Pick) -> _Key:
     return pick.sketch, tuple(sorted(pick.choices.items()))
 
 
-def _nearest(value: int | str | None, values: Sequence[int | str], default: int | str) -> int | str:
-    numbers = [each for each in values if isinstance(each, int)]
-    if value is not None and value in values:
-        return value
-    if isinstance(value, int) and numbers:
-        return min(numbers, key=lambda each: abs(math.log1p(abs(each)) - math.log1p(abs(value))))
-    return default
-
-
 class Search:
     """Never proposes the same directives twice, nor choices that exceed the target's limits."""
 
@@ -53,17 +43,9 @@ class Search:
         self._refit_after = 0.0  # so many results
         self._defaults = [Pick(s.name, s.default) for s in sketches if s.cost <= _PLAUSIBLE_COST * sketches[0].cost]
         self.default = Pick(sketches[0].name, sketches[0].default)
-        hinted = [self._adapt(hint) for hint in hints if hint.sketch in self._sketches]
+        hinted = [Pick(name, self._sketches[name].nearest(made)) for name, made in hints if name in self._sketches]
         self._seeds = iter([self.default, *hinted, *self._defaults])
         self._model = CostModel(sketches)
-
-    def _adapt(self, hint: Pick) -> Pick:
-        """Choices that were made for another shape, moved to the nearest that this one offers."""
-        sketch = self._sketches[hint.sketch]
-        near = {
-            name: _nearest(hint.choices.get(name), each, sketch.default[name]) for name, each in sketch.space.items()
-        }
-        return Pick(sketch.name, {**sketch.default, **near})
 
     def directives(self, pick: Pick) -> StageDirectives | None:
         sketch = self._sketches.get(pick.sketch)

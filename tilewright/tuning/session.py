@@ -209,7 +209,7 @@ class Session:
             task.compile_seconds = outcome.compile_seconds or task.compile_seconds
             if outcome.status == "ok":
                 task.incumbents.append(rival._replace(outcome=outcome))
-            elif outcome.status == "illegal" and rival.origin.startswith(("schedule file", "tw.Schedule")) and not pick:
+            elif outcome.status == "illegal" and rival.was_asked_for:
                 raise Error(outcome.message)
             elif outcome.status not in FAULTS:
                 self._progress.note(f"{task.name}: the {rival.origin} does not work: {outcome.message}")

@@ -23,6 +23,8 @@ from tilewright.runtime.targets import Target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import Directive, StageDirectives
 from tilewright.schedules.file import Entry, Match, Pick, read_schedules
+from tilewright.schedules.matching import Fit
+from tilewright.schedules.replay import Roots, replay
 from tilewright.schedules.sketch import Sketch
 from tilewright.tuning.cost_model import credible_best
 from tilewright.tuning.measure import typical_sizes
@@ -56,6 +58,7 @@ class Trial(NamedTuple):
     picks: Mapping[str, Pick]
     outcome: Outcome
     origin: str = ""
+    was_asked_for: bool = False  # by name, so that a fault in it is the user's to mend
 
 
 @dataclass
@@ -149,7 +152,7 @@ class Task:
         arrays = {name: x for name, x in workload.examples.items() if isinstance(x, np.ndarray)}
         self.problem = Problem(program, precision, sizes, arrays, tuple(stage.name for stage, _ in roots))
         self.units = self._units(roots, list(self._neighbours(output)), seed)
-        self.unmeasured = list(self._rivals(schedule, output))
+        self.unmeasured = list(self._rivals(schedule, output, roots))
         self.incumbents: list[Trial] = []
         # The best of a thousand trials is mostly the luckiest, so the best of each stretch have to win a heat as well.
         self.finalists: list[Trial] = []  # since the last heat
@@ -178,19 +181,21 @@ class Task:
             units.append(Unit(name if len(roots) > 1 else None, members, search, sketches[0].cost))
         return units
 
-    def _rivals(self, schedule: lookup.ScheduleArgument, output: Path | None) -> Iterator[Trial]:
+    def _rivals(self, schedule: lookup.ScheduleArgument, output: Path | None, roots: Roots) -> Iterator[Trial]:
         """Every schedule that the user has today: the one named, the one in the output file, and the usual one."""
         question = self.program, self.target, self.problem.precision
-        found = [lookup.find_entry(*question, schedule)]
+        found = [lookup.find(*question, schedule)]
         if output and output.exists():
-            found.append(lookup.find_entry(*question, output, quiet=True))
+            found.append(lookup.find(*question, output, quiet=True))
         # Typical sizes steer the sketches, so with those their defaults are not what `tw.compile` would use.
         defaults = {} if self.problem.sizes else {unit.name: unit.search.default for unit in self.units}
-        for origin, entry in {origin: entry for entry, origin in found}.items():
-            stages, picks = (
-                (entry.stages, entry.picks) if entry else (self.merged(defaults) if defaults else {}, defaults)
-            )
-            yield Trial(stages, picks, Outcome("timeout"), origin)
+        for each in {each.origin: each for each in found}.values():
+            stages, picks = each.directives, each.entry.picks if each.entry else defaults
+            if each.entry is None:
+                stages = self.merged(defaults) if defaults else {}
+            elif each.fit is not Fit.EXACT:
+                stages = replay(each.entry, roots, trust_names=each.fit is not Fit.RENAMED)
+            yield Trial(stages, picks, Outcome("timeout"), each.origin, each.was_asked_for and not picks)
 
     @cached_property
     def parcel(self) -> Parcel:
