@@ -16,8 +16,9 @@ from tilewright.runtime.cpus import llvm_features
 from tilewright.runtime.exclusive import exclusive
 from tilewright.runtime.targets import CpuTarget
 
+_LOADS_PER_JIT = 128  # a JIT keeps some 9 KB of each library until it goes itself
 _library_numbers = itertools.count()
-_loaded: dict[weakref.ref[Library], Any] = {}  # llvmlite's trackers, which unload their code when they go
+_loaded: dict[weakref.ref[Library], tuple[Any, Any]] = {}  # llvmlite's tracker of the code, and the JIT that holds it
 _unused: list[weakref.ref[Library]] = []
 
 
@@ -111,8 +112,8 @@ def as_text(ir: str | bytes) -> str:
         return str(module)
 
 
-@functools.cache
-def _jit() -> Any:
+@functools.lru_cache(1)
+def _jit(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     # JITLink keeps an object's sections together, as the small code model needs however full the address space is.
@@ -123,11 +124,14 @@ def _jit() -> Any:
 def load_object(object_code: bytes, symbols: Sequence[str]) -> Library:
     """Link code for this machine against the process. Raises RuntimeError if it is damaged or a symbol is missing."""
     while _unused:
-        del _loaded[_unused.pop()]
+        tracker, jit = _loaded.pop(_unused.pop())
+        tracker.close()
     builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
-    tracker = builder.link(_jit(), f"tilewright{next(_library_numbers)}")
+    number = next(_library_numbers)
+    jit = _jit(number // _LOADS_PER_JIT)
+    tracker = builder.link(jit, f"tilewright{number}")
     library = Library({symbol: tracker[symbol] for symbol in symbols})
-    _loaded[weakref.ref(library, _unused.append)] = tracker
+    _loaded[weakref.ref(library, _unused.append)] = tracker, jit
     return library

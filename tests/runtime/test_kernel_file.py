@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 import tilewright as tw
 from tests.c_programs import FOREIGN, NATIVE
 from tests.handmade import H, W, data, mirror, mirror_artifact, mirrored
+from tests.support import resident_bytes
 from tilewright.dsl.conditions import all_of, any_of, is_zero, less, negate
 from tilewright.dsl.index import choice, maximum, minimum
 from tilewright.dsl.tensors import Requirement
@@ -185,3 +186,16 @@ def test_saving_through_a_link_keeps_the_link_and_the_mode(saved):
     mirror(FOREIGN).save(link)
     assert link.is_symlink() and saved.stat().st_mode & 0o777 == 0o640
     assert read_variants(saved)[0].dense.code.target.name == FOREIGN
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_again_and_again_takes_no_more_memory(tmp_path):
+    mirror().save(tmp_path / "k.twk")
+    first = load(tmp_path / "k.twk")
+    for count in 500, 1000:
+        before = resident_bytes()
+        for _ in range(count):
+            last = load(tmp_path / "k.twk")
+    assert resident_bytes() - before < 2 * 2**20
+    assert_array_equal(first(data(3, 4)), last(data(3, 4)))
