@@ -61,14 +61,14 @@ class _Hashes:
 
     def _bind(self, axes: Sequence[expr.Axis], level: int) -> None:
         for position, (var, extent) in enumerate(axes):
-            self._atoms[var] = _hash("axis", [self.index(extent)], level, position)
+            self._atoms[var] = _hash("axis", [self.of_index(extent)], level, position)
 
     def _atom(self, atom: index.Atom) -> str:
         if atom not in self._atoms:
-            self._atoms[atom] = _hash(_TAGS[type(atom)], map(self.index, atom.parts))
+            self._atoms[atom] = _hash(_TAGS[type(atom)], map(self.of_index, atom.parts))
         return self._atoms[atom]
 
-    def index(self, value: index.Index) -> str:
+    def of_index(self, value: index.Index) -> str:
         return _hash("index", sorted(f"{k}*{self._atom(atom)}" for atom, k in value.terms), value.offset)
 
     def _condition(self, cond: index.Cond) -> str:
@@ -77,13 +77,13 @@ class _Hashes:
         assert isinstance(cond, conditions.Comparison)
         # Which sign an equation is kept with depends on the names in it.
         forms = [cond.index] if isinstance(cond, conditions.NonNegative) else [cond.index, -cond.index]
-        return _hash(_TAGS[type(cond)], [min(map(self.index, forms))])
+        return _hash(_TAGS[type(cond)], [min(map(self.of_index, forms))])
 
     def _node(self, node: Expr) -> str:
         operands = [self._nodes[each] for each in node.operands]
         match node:
             case index.Index():
-                return self.index(node)
+                return self.of_index(node)
             case index.Cond():
                 return self._condition(node)
             case expr.Const():
@@ -130,7 +130,7 @@ def digest(program: tensors.Program) -> Digest:
     names = []
     for array in dict.fromkeys([*program.inputs, *tensors.topological(program.outputs)]):
         hashes, (kind, axes) = _Hashes(arrays, sizes), _kind_and_axes(array, program)
-        parts = [*map(hashes.index, array.shape), *hashes.definition(axes, tensors.expressions(array))]
+        parts = [*map(hashes.of_index, array.shape), *hashes.definition(axes, tensors.expressions(array))]
         arrays[array] = _hash(kind, parts, array.dtype.name, len(array.shape))
         names.append(_hash(arrays[array], sorted(hashes.names), array.name, *[var.name for var, _ in axes]))
     work = _hash("op", sorted(arrays.values()), *[arrays[output] for output in program.outputs])

@@ -193,7 +193,7 @@ class Decoder:
 
     def _code(self, entry: Mapping[str, Any]) -> CpuCode | OpenClCode:
         keys = _CPU_KEYS if entry["kind"] == "cpu" else _OPENCL_KEYS
-        target = {key: entry["target"][key] for key in keys.split()}  # a later release may say more
+        target: Any = {key: entry["target"][key] for key in keys.split()}  # a later release may say more
         if entry["kind"] == "cpu":
             return CpuCode(
                 CpuTarget(**target | {"features": frozenset(target["features"])}),
