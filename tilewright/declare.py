@@ -49,10 +49,12 @@ class Op:
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """An op travels as its function does: by name with `pickle`, and by value if cloudpickle sees the need."""
         function, module = self._definition.function, self.__module__
         name = _global_name(self) if isinstance(function, types.FunctionType) else None
+        if name and protocol < 4:  # torch.save's; it would reach the function through the op, for ever
+            return _look_up, (module, name)
         if name and _look_up(module, function.__qualname__) is not function:
             function.__qualname__ = f"{name}.__wrapped__"  # the op has taken its place in the module
         return _unpickled_op, (function, name)

@@ -64,6 +64,13 @@ def test_forward_mode(torch):
         torch.testing.assert_close(*tangents)
 
 
+def test_any_tensor_tells_whether_forward_mode_is_on(torch):
+    """Repeated calls on a card rely on it."""
+    x, dual = torch.ones(1), torch.autograd.forward_ad
+    with dual.dual_level():
+        assert dual.unpack_dual(x).primal is not x
+
+
 def test_vmap(torch):
     ours, x, gain = tw.to_torch(wave), torch.randn(2, 5, 3), torch.randn(5)
     torch.testing.assert_close(*[torch.vmap(torch.vmap(f, (1, None)), (0, None))(x, gain) for f in (ours, stock_wave)])
@@ -75,6 +82,10 @@ def test_transforms_compose(torch):
     func, ours, x = torch.func, tw.to_torch(wave), torch.randn(3, dtype=torch.float64)
     for transform in func.jacrev, func.jacfwd, func.hessian, lambda f: func.vmap(func.grad(f)):
         torch.testing.assert_close(transform(ours)(x), transform(stock_wave)(x))
+    weight = x.clone().requires_grad_()
+    torch.testing.assert_close(*[func.vmap(lambda x, f=f: f(weight) * x)(x) for f in (ours, stock_wave)])
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(func.vmap(ours), backend="aot_eager")(x), stock_wave(x))
     pool = tw.to_torch(ops.max_pool2d, kernel=2, return_indices=True)
     image = torch.randn(1, 2, 4, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(pool, image, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
@@ -111,10 +122,7 @@ def test_tangents_are_never_dropped_by_tracers(torch):
 
 def test_saving_and_copying_a_module(torch, relu_kernel):
     module = torch.nn.Module()
-    module.first, module.second = (
-        tw.to_torch(tw.compile(ops.leaky_relu, tw.spec((4,)), alpha=0.5)),
-        tw.to_torch(relu_kernel),
-    )
+    module.first, module.second = tw.to_torch(ops.leaky_relu, alpha=0.5), tw.to_torch(relu_kernel)
     torch.save(module, file := io.BytesIO())
     file.seek(0)
     x = torch.tensor([-2.0, -1, 0, 1])
