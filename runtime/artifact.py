@@ -94,6 +94,11 @@ class OpenClCode:
     images: frozenset[int] = frozenset()  # constants, by position, of shape (height, width, 4) passed as image2d_t
 
 
+@dataclass(frozen=True, kw_only=True)
+class CudaCode(OpenClCode):
+    ptx: str  # made from `source`, with the same kernels and arguments
+
+
 @dataclass(frozen=True)
 class Artifact:
     signature: Signature

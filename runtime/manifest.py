@@ -20,9 +20,9 @@ from tilewright.dsl import conditions, index
 from tilewright.dsl.dtypes import DTYPES
 from tilewright.dsl.index import Atom, Cond, Index, Var
 from tilewright.dsl.spec import Quantisation, Spec, extents
-from tilewright.runtime.artifact import FRAME_VERSION, Artifact, CpuCode, Launch, OpenClCode, Signature
+from tilewright.runtime.artifact import FRAME_VERSION, Artifact, CpuCode, CudaCode, Launch, OpenClCode, Signature
 from tilewright.runtime.memory import HostArray
-from tilewright.runtime.targets import CpuTarget, OpenClTarget
+from tilewright.runtime.targets import CpuTarget, CudaTarget, OpenClTarget
 
 _NODES: dict[str, tuple[type, Callable[..., Any]]] = {
     "div": (index.Div, operator.floordiv),
@@ -45,7 +45,7 @@ _OPENCL_KEYS = (
     "max_image_size nvidia_capability"
 )
 FEATURES = frozenset(
-    ["code:cpu", "code:opencl", "opencl:images"]
+    ["code:cpu", "code:opencl", "code:cuda", "opencl:images"]
     + [f"frame:{version}" for version in range(1, FRAME_VERSION + 1)]
     + [f"node:{name}" for name in ("size", "sum", *_NODES)]
     + [f"dtype:{name}" for name in DTYPES]
@@ -134,7 +134,8 @@ class Encoder:
         if code.images:
             self._needed("opencl", "images")
         return {
-            "kind": self._needed("code", "opencl"),
+            "kind": self._needed("code", "cuda" if isinstance(code, CudaCode) else "opencl"),
+            **({"ptx": self._compressed(code.ptx)} if isinstance(code, CudaCode) else {}),
             "target": {key: getattr(code.target, key) for key in _OPENCL_KEYS.split()},
             "source": self._compressed(code.source),
             "launches": [
@@ -203,8 +204,9 @@ class Decoder:
                 self._nodes[entry["worker_scratch"]],
                 self._text(entry["llvm_text"]) if "llvm_text" in entry else self._expanded(entry["llvm_bitcode"]),
             )
-        return OpenClCode(
-            OpenClTarget(**target | {"max_image_size": tuple(target["max_image_size"])}),
+        kind = CudaTarget if entry["kind"] == "cuda" else OpenClTarget
+        code = OpenClCode(
+            kind(**target | {"max_image_size": tuple(target["max_image_size"])}),
             self._text(entry["source"]),
             tuple(
                 Launch(kernel, tuple(buffers), checks, self._nodes[groups], group_size)
@@ -213,6 +215,7 @@ class Decoder:
             tuple(self._nodes[n] for n in entry["temporaries"]),
             frozenset(entry["images"]),
         )
+        return CudaCode(**vars(code), ptx=self._text(entry["ptx"])) if kind is CudaTarget else code
 
     def artifact(self, entry: Mapping[str, Any]) -> Artifact:
         signature = Signature(

@@ -45,4 +45,13 @@ class OpenClTarget:
     nvidia_capability: int  # 90 for sm_90; 0 for other makers
 
 
+@dataclass(frozen=True)
+class CudaTarget(OpenClTarget):
+    """An NVIDIA card that gets the same code, and runs it through CUDA. Its name is "cuda:<index>"."""
+
+    @property
+    def index(self) -> int:
+        return int(self.name.partition(":")[2])
+
+
 Target: TypeAlias = CpuTarget | OpenClTarget
