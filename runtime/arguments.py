@@ -19,6 +19,7 @@ from tilewright.runtime.memory import HostArray, overlap, overlaps_itself
 from tilewright.runtime.sizes import GivenSizes, Solution, output_label, solve_sizes
 
 _REMEMBERED_SHAPES = 256
+_DLPACK_CUDA = 2
 
 
 def _is_instance(value: Any, module: str, kind: str) -> bool:
@@ -28,6 +29,23 @@ def _is_instance(value: Any, module: str, kind: str) -> bool:
 
 def is_device_array(value: Any) -> bool:
     return _is_instance(value, "pyopencl.array", "Array")
+
+
+def cuda_card(value: Any) -> int | None:
+    """The number of the CUDA card that an array is on; 0 if only its address would tell, and None if it is on none."""
+    if isinstance(value, np.ndarray):
+        return None
+    if is_torch_tensor(value):
+        return int(value.device.index) if value.is_cuda else None
+    if hasattr(value, "__dlpack_device__"):
+        with contextlib.suppress(BufferError, RuntimeError, TypeError, ValueError):  # exporting it will say why
+            kind, number = value.__dlpack_device__()
+            return int(number) if kind == _DLPACK_CUDA else None
+    return 0 if hasattr(value, "__cuda_array_interface__") else None
+
+
+def is_cuda_array(value: Any) -> bool:
+    return cuda_card(value) is not None
 
 
 def _from_dlpack(tensor: Any, written: bool) -> HostArray:
@@ -60,6 +78,8 @@ def as_host_array(value: Any, name: str, *, written: bool = False) -> HostArray:
             value = memoryview(value)
         return np.asarray(value)
     except (BufferError, Error, RuntimeError, TypeError, ValueError) as error:
+        if is_cuda_array(value):
+            raise Error(f"{name} is on a card, not in host memory; copy it, or compile with target='cuda'") from None
         if hasattr(value, "__dlpack__"):
             raise Error(f"{name} cannot be used as an array in host memory: {error}") from None
         raise Error(

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.dsl.spec import Spec
-from tilewright.runtime.artifact import Artifact, CpuCode, Variant
+from tilewright.runtime.artifact import Artifact, CpuCode, CudaCode, Variant
 from tilewright.runtime.container import pack, unpack
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.sizes import GivenSizes, given_sizes
@@ -87,9 +87,11 @@ class Kernel:
         return dict(self._artifact.signature.attributes)
 
     def source(self, kind: str = "loops") -> str:
-        """The kernel as text: "axes", "schedule", "loops" or "ir", then "llvm" and "asm", or "opencl"."""
+        """The kernel as text: "axes", "schedule", "loops" or "ir", then "llvm" and "asm", or "opencl" and "ptx"."""
         code = self._artifact.code
         kept = {"schedule": self._artifact.schedule, **self._artifact.sources}
+        if isinstance(code, CudaCode):
+            kept["ptx"] = code.ptx
         if not isinstance(code, CpuCode):
             kept["opencl"] = code.source
         elif kind in ("llvm", "asm"):
@@ -155,6 +157,10 @@ def prepare(kernel: Kernel) -> _Runner:
             from tilewright.runtime.cpu import CpuRunner
 
             runner = CpuRunner(kernel._artifact, kernel._strided)
+        elif isinstance(kernel._artifact.code, CudaCode):
+            from tilewright.runtime.cuda.runner import CudaRunner
+
+            runner = CudaRunner(kernel._artifact)
         else:
             from tilewright.runtime.opencl.runner import OpenClRunner
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from tilewright.dsl.errors import Error, user_line
-from tilewright.runtime.artifact import CpuCode, Variant
+from tilewright.runtime.artifact import CpuCode, CudaCode, Variant
 from tilewright.runtime.container import pack, read_variants
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.kernel import Kernel, artifact_of, from_bytes, kernel_of, prepare, variant_of
@@ -24,10 +24,12 @@ def save_variants(path: str | os.PathLike[str], kernels: Sequence[Kernel]) -> No
 
 
 def preference(variant: Variant) -> tuple[int, ...]:
-    """Greater is better: code for a GPU that is here, then CPUs by their instructions, then other OpenCL code."""
+    """Greater is better: CUDA code, OpenCL code for a GPU that is here, CPUs by their instructions, then the rest."""
     if isinstance(variant.dense.code, CpuCode):
         cpu = variant.dense.code.target
         return 1, cpu.vector_bytes, len(cpu.features)
+    if isinstance(variant.dense.code, CudaCode):  # the newest that the card can run, if there is one
+        return 3, variant.dense.code.target.nvidia_capability
     from tilewright.runtime.opencl.devices import describe_device, device_for
 
     wanted = variant.dense.code.target

@@ -26,19 +26,27 @@ def _resolve(name: str) -> Target:
         device = find_device(detail)
         require_usable(device)
         return describe_device(device)
+    if kind == "cuda":
+        from tilewright.runtime.cuda.driver import find_card
+
+        return find_card(detail)
     if name == "cpu":
         return host_cpu()
     spelled = kind.replace("_", "-").replace("arm64", "aarch64") + (f":{detail}" if detail else "")
     if spelled not in NAMED_CPUS:
-        raise Error(f"unknown target {name!r}. {suggest(name, ['cpu', 'opencl', *NAMED_CPUS])}")
+        raise Error(f"unknown target {name!r}. {suggest(name, ['cpu', 'opencl', 'cuda', *NAMED_CPUS])}")
     return NAMED_CPUS[spelled]
 
 
 def list_targets() -> list[Target]:
-    """This CPU, the OpenCL devices in the order that "opencl:<index>" counts them, then the named CPUs."""
+    """This CPU, the OpenCL devices in the order that "opencl:<index>" counts them, CUDA's cards, the named CPUs."""
     devices: list[Target] = []
     with contextlib.suppress(Error):
         from tilewright.runtime.opencl.devices import all_devices, describe_device
 
         devices += map(describe_device, all_devices())
+    with contextlib.suppress(Error):
+        from tilewright.runtime.cuda.driver import card_count, describe_card
+
+        devices += map(describe_card, range(card_count()))
     return [host_cpu(), *devices, *NAMED_CPUS.values()]

@@ -15,12 +15,13 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool, PooledBuffer
 
 from tilewright.dsl.dtypes import DType, as_dtype
 from tilewright.dsl.errors import Error, user_line
-from tilewright.runtime.arguments import as_host_array
+from tilewright.runtime.arguments import as_host_array, is_cuda_array
+from tilewright.runtime.cuda.arrays import upload
 from tilewright.runtime.memory import HostArray, aligned_copy, is_dense
 from tilewright.runtime.opencl.devices import default_queue, describe_device, device_for, is_default_queue
 from tilewright.runtime.opencl.views import dense_strides, memory_of
 from tilewright.runtime.target_names import resolve_target
-from tilewright.runtime.targets import OpenClTarget
+from tilewright.runtime.targets import CudaTarget, OpenClTarget
 
 __all__ = ["to_device"]
 
@@ -98,12 +99,14 @@ class Allocator:
                 np.copyto(host, sink)
 
 
-def to_device(array: Any, target: str = "opencl") -> Array:
-    """Copy an array to an OpenCL device. Kernels called with such arrays return them too; `.get()` fetches one."""
+def to_device(array: Any, target: str = "opencl") -> Any:
+    """Copy an array to the target's device. Kernels called with such arrays return them too; `.get()` fetches one."""
     if isinstance(array, Array):
         return array
     try:
         resolved = resolve_target(target)
+        if isinstance(resolved, CudaTarget):
+            return array if is_cuda_array(array) else upload(as_host_array(array, "the array"), resolved)
         if not isinstance(resolved, OpenClTarget):
             raise Error(f'{target!r} is not an OpenCL device; name one as "opencl" or "opencl:<index or name>"')
         host = as_host_array(array, "the array")

@@ -1,0 +1,161 @@
+"""One kernel's code and constants on one card, and the launches that use them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import math
+import struct
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.dsl.cached import cached_property
+from tilewright.dsl.dtypes import INT32, INT64, UINT8
+from tilewright.dsl.errors import Error
+from tilewright.dsl.index import evaluate_index
+from tilewright.dsl.limits import MAX_RANK
+from tilewright.runtime.artifact import Artifact, CudaCode
+from tilewright.runtime.cuda.driver import DEFAULT_STREAM, Card, Memory, Module, checked, describe_card, is_capturing
+from tilewright.runtime.cuda.views import View
+from tilewright.runtime.files import fill_template
+from tilewright.runtime.memory import HostArray
+
+ALIGNMENT = 16  # bytes, the widest access of a kernel
+_SPACING = 256  # between the starts of arrays that share an allocation, as between CUDA's own allocations
+_MAX_GROUPS = 2**31 - 1
+_COPY_GROUP_SIZE = 256
+_in_graphs: set[Launcher] = set()  # nothing tells when a graph is gone, and it runs code and reads constants till then
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    """Where each array starts in one allocation, and then its whole size."""
+    return list(itertools.accumulate((size + -size % _SPACING for size in sizes), initial=0))
+
+
+def _pointers(values: ctypes.Array[ctypes.c_int64], slots: Sequence[int]) -> ctypes.Array[ctypes.c_void_p]:
+    """The driver takes the address of each argument."""
+    return (ctypes.c_void_p * len(slots))(*[ctypes.addressof(values) + 8 * slot for slot in slots])
+
+
+@functools.cache
+def _helpers(card: Card, unit: int) -> Module:
+    return Module(card, fill_template(Path(__file__).with_name("helpers.ptx"), bits=8 * unit))
+
+
+def _launch_once(card: Card, function: Any, groups: int, items: int, stream: int, arguments: Sequence[int]) -> None:
+    values = (ctypes.c_int64 * len(arguments))(*arguments)
+    pointers = _pointers(values, range(len(arguments)))
+    with card.current():
+        checked(card.api.cuLaunchKernel(function, groups, 1, 1, items, 1, 1, 0, stream, ctypes.addressof(pointers), 0))
+
+
+def copy_view(card: Card, view: View, dense: int, stream: int, *, to_view: bool) -> None:
+    """Copy between a view that is not empty and a dense array of its shape."""
+    unit = math.gcd(view.dtype.itemsize, view.address, *view.strides)
+    axes = [*zip(view.shape, view.strides, strict=True), (view.dtype.itemsize // unit, unit)][::-1]
+    count = view.nbytes // unit
+    table = [number for axis in axes for number in axis] + [0, 0] * (MAX_RANK + 1 - len(axes))
+    function, groups = _helpers(card, unit).function("copy_view"), -(-count // _COPY_GROUP_SIZE)
+    arguments = [view.address, dense, count, to_view, len(axes), *table]
+    _launch_once(card, function, groups, _COPY_GROUP_SIZE, stream, arguments)
+
+
+class Launcher:
+    def __init__(self, artifact: Artifact, card: Card) -> None:
+        assert isinstance(artifact.code, CudaCode)
+        self.artifact, self.code, self.card = artifact, artifact.code, card
+        found = describe_card(card.index)
+        if found.nvidia_capability < self.code.target.nvidia_capability:
+            raise Error(
+                f"the code for {self.code.target.family} cannot run on {found.device}, which is {found.family}; "
+                "compile the kernel again for this card"
+            )
+        self._module = Module(card, self.code.ptx) if self.code.launches else None
+        self.functions = [self._module.function(launch.kernel) for launch in self.code.launches if self._module]
+        self._memory: list[Memory] = []
+        self.constants = self._store([np.ascontiguousarray(data) for data in artifact.constants])
+
+    def _store(self, arrays: Sequence[HostArray]) -> list[int]:
+        """Their addresses on the card."""
+        *starts, size = _offsets([array.nbytes for array in arrays])
+        self._memory.append(memory := Memory(self.card, size))
+        with self.card.beside_captures():
+            for start, array in zip(starts, arrays, strict=True):
+                self.card.upload(memory.address + start, array, DEFAULT_STREAM)
+        return [memory.address + start for start in starts]
+
+    @cached_property
+    def _messages(self) -> int:
+        """See assert_passed in helpers.ptx."""
+        texts = [self.artifact.signature.name, *self.artifact.failures]
+        addresses = self._store([np.frombuffer(text.encode(errors="replace") + b"\0", UINT8) for text in texts])
+        return self._store([np.array(addresses, INT64)])[0]
+
+    def raise_failure(self, flag: int, stream: int) -> None:
+        """Waits for the stream, unless that is being captured."""
+        if is_capturing(stream):
+            function = _helpers(self.card, 1).function("assert_passed")
+            _launch_once(self.card, function, 1, 1, stream, [flag, self._messages])
+            return
+        status = np.zeros(1, INT32)
+        self.card.download(status, flag, stream)
+        if status[0]:
+            raise Error(self.artifact.failures[status[0] - 1])
+
+
+class Plan:
+    """The launches for one set of sizes, with every argument in place but the addresses that each call brings."""
+
+    def __init__(self, launcher: Launcher, sizes: Sequence[int]) -> None:
+        signature, code = launcher.artifact.signature, launcher.code
+        self._launcher, self._card = launcher, launcher.card
+        self._checks = any(launch.checks for launch in code.launches)
+        values = dict(zip(signature.sizes, sizes, strict=True))
+        temporaries = [max(0, evaluate_index(size, values)) for size in code.temporaries]
+        *self._starts, self.scratch_bytes = _offsets([*temporaries, INT32.itemsize if self._checks else 0])
+
+        # One slot each for inputs, outputs, constants, temporaries, the number of a failed check, and sizes.
+        arrays = len(signature.inputs) + len(signature.outputs)
+        self._first_temporary = arrays + len(launcher.constants)
+        flag = self._first_temporary + len(temporaries)
+        initial = [*[0] * arrays, *launcher.constants, *self._starts, *sizes]
+        self._slots = (ctypes.c_int64 * len(initial))(*initial)
+        self._write_addresses = struct.Struct(f"{arrays}q").pack_into
+        self._lock = threading.Lock()
+        self._launches: list[tuple[Any, int, int, int, object]] = []
+        for launch, function in zip(code.launches, launcher.functions, strict=True):
+            groups = evaluate_index(launch.groups, values)
+            if groups > _MAX_GROUPS:
+                raise Error(f"{groups:,} work-groups are more than the {_MAX_GROUPS:,} that CUDA launches at once")
+            if groups > 0:
+                first = flag if launch.checks else flag + 1
+                pointers = _pointers(self._slots, [*launch.buffers, *range(first, len(initial))])
+                self._launches.append((function, groups, launch.group_size, ctypes.addressof(pointers), pointers))
+
+    def launch(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
+        """`addresses` are those of the inputs and outputs, dense and aligned; `scratch` that of `scratch_bytes`."""
+        card = self._card
+        if not card.is_current():
+            with card.current():
+                return self.launch(addresses, scratch, stream)
+        if stream and is_capturing(stream):
+            _in_graphs.add(self._launcher)
+        if self._checks:
+            checked(card.api.cuMemsetD32Async(scratch + self._starts[-1], 0, 1, stream))
+        with self._lock:
+            self._write_addresses(self._slots, 0, *addresses)
+            if scratch:
+                first = self._first_temporary
+                self._slots[first : first + len(self._starts)] = [scratch + start for start in self._starts]
+            for function, groups, items, pointers, _ in self._launches:
+                reply = card.api.cuLaunchKernel(function, groups, 1, 1, items, 1, 1, 0, stream, pointers, 0)
+                if reply[0]:
+                    checked(reply)
+        if self._checks:
+            self._launcher.raise_failure(scratch + self._starts[-1], stream)
+        return None
