@@ -97,8 +97,8 @@ class Call:
 
     def fit(self, entry: Entry) -> Fit:
         given, target = entry.match, self.target
-        kind = "opencl" if isinstance(target, OpenClTarget) else "cpu"
-        if given.target not in ("", kind, target.family, target.name.lower()):
+        kinds = ["opencl", target.name.partition(":")[0]] if isinstance(target, OpenClTarget) else ["cpu"]
+        if given.target not in ("", *kinds, target.family, target.name.lower()):
             return Fit.NONE
         if given.precision not in ("", self.precision):
             return Fit.NONE

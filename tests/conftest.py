@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from tests.running import run, run_cpu_first  # noqa: F401
 from tests.support import need
+from tilewright.runtime.target_names import resolve_target
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,8 +16,6 @@ def private_cache(tmp_path_factory):
 
 @functools.cache
 def opencl_problem():
-    from tilewright.runtime.target_names import resolve_target
-
     try:
         resolve_target("opencl")
     except tw.Error as error:
@@ -28,6 +27,16 @@ def opencl_problem():
 def opencl():
     need(opencl_problem() is None, opencl_problem())
     return "opencl"
+
+
+@pytest.fixture
+def cuda():
+    """Skips in CI too, which has no card."""
+    try:
+        resolve_target("cuda")
+    except tw.Error as error:
+        pytest.skip(str(error))
+    return "cuda"
 
 
 @pytest.fixture(params=["cpu", "opencl"])

@@ -12,11 +12,11 @@ from tilewright.compiler import as_precision, check_options, compile_found
 from tilewright.dsl.errors import Error, user_line
 from tilewright.dsl.fingerprint import contents
 from tilewright.dsl.handles import Tensor
-from tilewright.dsl.spec import Spec
+from tilewright.dsl.spec import Spec, spec
 from tilewright.dsl.tensors import Program
 from tilewright.dsl.trace import Definition, trace
 from tilewright.repeats import Files, Likeness, Repeat, Unlike, repeat_of
-from tilewright.runtime.arguments import as_host_array, is_device_array
+from tilewright.runtime.arguments import as_host_array, cuda_card, is_cuda_array, is_device_array
 from tilewright.runtime.files import as_path
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
@@ -57,7 +57,7 @@ class Caller:
         precision = as_precision(given.pop("precision", None))
         check_options(given.pop("options", None))
         program, inputs = _traced(self._definition, args, given)
-        target = resolve_target(named or ("opencl" if any(map(is_device_array, inputs)) else "cpu"))
+        target = resolve_target(named or _target_holding(inputs))
         own_file = [as_path(schedule)] if isinstance(schedule, str | os.PathLike) else []
         files = Files([*own_file, lookup.tuned_path(program.name, target)])  # first, so that no edit goes unseen
         found = lookup.find(program, target, precision, schedule)
@@ -100,7 +100,26 @@ def _as_tensor(definition: Definition, name: str, given: Any) -> Any:
         raise Error(f"{definition.name}: {name} is a tw.spec, with no data: pass it to tw.compile", user_line())
     if given is None or type(given) in (bool, int, float) or isinstance(given, Tensor) or is_device_array(given):
         return given
+    if is_cuda_array(given):  # which need have nothing but its protocol
+        from tilewright.runtime.cuda.libraries import current_stream, view_of
+
+        view = view_of(given, name, current_stream(given))
+        return spec(view.shape, view.dtype)
     return as_host_array(given, name)
+
+
+def _target_holding(arrays: Sequence[Any]) -> str:
+    for array in filter(is_cuda_array, arrays):
+        return f"cuda:{cuda_card(array)}"
+    return "opencl" if any(map(is_device_array, arrays)) else "cpu"
+
+
+def _on_host(array: Any, name: str) -> Any:
+    if is_cuda_array(array):
+        from tilewright.runtime.cuda.runner import fetch
+
+        return fetch(array)
+    return array.get() if is_device_array(array) else as_host_array(array, name)
 
 
 def call_reference(definition: Definition, args: Sequence[Any], keywords: Mapping[str, Any], sizes: Any) -> Any:
@@ -108,6 +127,6 @@ def call_reference(definition: Definition, args: Sequence[Any], keywords: Mappin
 
     program, inputs = _traced(definition, args, keywords)
     named = zip(program.inputs, inputs, strict=True)
-    arrays = [x.get() if is_device_array(x) else as_host_array(x, array.name) for array, x in named]
+    arrays = [_on_host(x, array.name) for array, x in named]
     results = evaluate(program, arrays, sizes or {})
     return results if program.returns_tuple else results[0]

@@ -16,8 +16,9 @@ from tilewright.dsl.stages import Graph, Stage
 from tilewright.dsl.tensors import Program
 from tilewright.runtime import cache as disk_cache
 from tilewright.runtime.artifact import Artifact, Signature
+from tilewright.runtime.cuda.ptx import with_ptx
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.targets import CpuTarget, Target
+from tilewright.runtime.targets import CpuTarget, CudaTarget, Target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import Inline, Innermost, StageDirectives
 from tilewright.schedules.replay import first_that_fits
@@ -112,6 +113,8 @@ def compile_program(
         from tilewright.codegen.pipeline import build
 
         built = build(graph(), signature, target, directives, origin, strided)
+        if isinstance(target, CudaTarget):
+            built = with_ptx(built)
         if cache:
             disk_cache.store(key, built)
         return built

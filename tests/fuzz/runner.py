@@ -60,7 +60,8 @@ class Worker:
         self.pipe.send((function, arguments))
         with contextlib.suppress(EOFError, ConnectionError):
             outcome, result = self.pipe.recv()
-            if outcome.startswith("Error") and "OpenCL device" in result:  # a GPU's context does not recover
+            # A GPU's context does not recover.
+            if outcome.startswith("Error") and re.search("(OpenCL|CUDA) device", result):
                 self.process.kill()
                 self.process = None
             return outcome, result

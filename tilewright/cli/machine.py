@@ -29,7 +29,7 @@ def _print_table(header: list[str], rows: list[list[str]]) -> None:
 def _targets() -> list[dict[str, Any]]:
     from tilewright.runtime.cpus import why_not_runnable
     from tilewright.runtime.target_names import list_targets
-    from tilewright.runtime.targets import CpuTarget
+    from tilewright.runtime.targets import CpuTarget, CudaTarget
     from tilewright.tuning.roofline import describe_hardware
 
     found: list[dict[str, Any]] = []
@@ -38,6 +38,8 @@ def _targets() -> list[dict[str, Any]]:
             name, runs = target.name, not why_not_runnable(target)
             details = f"{target.vector_registers} vector registers of {8 * target.vector_bytes} bits"
             details = f"{describe_hardware(target)}, {details}" if name == "cpu" else details
+        elif isinstance(target, CudaTarget):
+            name, runs, details = target.name, True, f"{target.device}, {target.compute_units} compute units"
         else:
             from tilewright.runtime.opencl.devices import all_devices, flaw_of
 
