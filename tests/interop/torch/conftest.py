@@ -12,3 +12,11 @@ def torch():
 
     torch.manual_seed(0)
     return torch
+
+
+@pytest.fixture
+def card(torch, cuda):
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield "cuda"

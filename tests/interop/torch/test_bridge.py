@@ -134,8 +134,8 @@ def test_refusals(torch):
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     softmax = tw.to_torch(ops.softmax)
-    with FakeTensorMode(), pytest.raises(tw.Error, match=r"on cuda.*\.cpu\(\)"):
-        softmax(torch.empty(3, device="cuda"))
+    with FakeTensorMode(), pytest.raises(tw.Error, match="on cuda:0 and on cpu"):
+        tw.to_torch(ops.add)(torch.empty(3, device="cuda"), torch.empty(3))
     with pytest.raises(tw.Error, match="complex64"):
         softmax(torch.ones(3, dtype=torch.complex64))
     with pytest.raises(tw.Error, match="no parameter 'strides'"):

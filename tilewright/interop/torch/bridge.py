@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 import tilewright as tw
 from tilewright.declare import Op, definition_of, program_of
@@ -27,6 +28,7 @@ from tilewright.schedules.lookup import ScheduleArgument
 
 Tensors: TypeAlias = Sequence[torch.Tensor | None]
 _KEPT_KERNELS = 256
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Parameter(NamedTuple):
@@ -88,10 +90,13 @@ class Bridge(ABC):
         given = [x for x in tensors if x is not None]
         if any(x.layout != torch.strided or x.is_nested for x in given):
             raise Error(f"{self.name} takes dense tensors, not sparse or nested ones: use .to_dense()")
-        for x in given:
-            if x.device.type not in ("cpu", "meta"):
-                raise Error(f"{self.name} takes CPU tensors, but got one on {x.device}: move it with .cpu()")
-        return given[0].device if given else torch.device("cpu")
+        # As in PyTorch's own ops, a single number on the CPU goes with tensors anywhere.
+        device, *others = dict.fromkeys(x.device for x in given if x.ndim or not x.is_cpu) or [torch.device("cpu")]
+        if others:
+            raise Error(f"{self.name} got tensors on {device} and on {others[0]}: move them to one device with .to()")
+        if device.type not in ("cpu", "cuda", "meta"):
+            raise Error(f"{self.name} takes CPU and CUDA tensors, but got one on {device}: move it with .cpu()")
+        return device
 
     def describe(self, tensors: Tensors) -> list[torch.Tensor]:
         """Results without their values."""
@@ -105,6 +110,30 @@ class Bridge(ABC):
             )
             for y in self._results(tensors)
         ]
+
+    def relaunch(self, tensors: Tensors) -> list[torch.Tensor] | None:
+        """Repeat a call on CUDA tensors that autograd has no interest in, or else return None.
+
+        This goes round PyTorch's dispatcher, which takes as long as the launch itself.
+        """
+        key: list[Any] = []
+        given = []
+        try:
+            for x in tensors:
+                if x is None:
+                    key.append(x)
+                    continue
+                if type(x) not in _PLAIN or not x.is_cuda or x.is_neg() or x.requires_grad and torch.is_grad_enabled():
+                    return None
+                key.append((x.shape, x.stride(), x.dtype, x.device))
+                given.append(x)
+            while key[-1] is None:  # as the dispatcher drops them
+                key.pop()
+            call = self._calls[tuple(key)]
+            in_forward_mode = unpack_dual(given[0]).primal is not given[0]  # type: ignore[no-untyped-call]
+            return None if in_forward_mode else call(given)
+        except (LookupError, RuntimeError, ValueError):  # new, or a wrapper with no memory of its own
+            return None
 
     def run(self, *tensors: torch.Tensor | None) -> list[torch.Tensor]:
         try:
@@ -209,7 +238,7 @@ class OpBridge(Bridge):
         orders = tuple(map(memory_order, given))
         specs = tuple(x if x is None else tw.spec(in_order(x.shape, memory_order(x)), x.dtype) for x in tensors)
         target = self._target if device.type == "cpu" else str(device)
-        return plan_call(self._kernel(specs, orders, _image_order(tensors), target), given, orders, results)
+        return plan_call(self._kernel(specs, orders, _image_order(tensors), target), device, given, orders, results)
 
     def gradient(self, tensors: Tensors, wanted: Sequence[int], results: int) -> Bridge:
         bound = self._definition.bind(_specs(tensors, _symbol), self._attributes)[0]
@@ -251,7 +280,7 @@ class KernelBridge(Bridge):
 
     def _plan(self, tensors: Tensors, device: torch.device) -> Call:
         given = [x for x in tensors if x is not None]
-        return plan_call(self._kernel, given, [None] * len(given), self._results(tensors))
+        return plan_call(self._kernel, device, given, [None] * len(given), self._results(tensors))
 
     def gradient(self, tensors: Tensors, wanted: Sequence[int], results: int) -> Bridge:
         raise Error(f"{self.name} is a compiled kernel, which has no derivatives: give tw.to_torch the op instead")

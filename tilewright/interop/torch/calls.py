@@ -7,9 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from tilewright.dsl.errors import Error
+from tilewright.dsl.spec import spec
 from tilewright.dsl.torch_tensors import host_view
-from tilewright.interop.torch.layouts import Order, strides_for
-from tilewright.runtime.kernel import Kernel, artifact_of
+from tilewright.interop.torch.layouts import Order, in_order, strides_for
+from tilewright.runtime.cuda.runner import CudaRunner
+from tilewright.runtime.kernel import Kernel, artifact_of, prepare
 
 Call: TypeAlias = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
@@ -24,11 +27,30 @@ def _stored(tensor: torch.Tensor, order: Order) -> Any:
     return host_view(tensor) if order is None else host_view(tensor).transpose(order)
 
 
+def _cuda_runner(kernel: Kernel, device: torch.device) -> CudaRunner:
+    runner = prepare(kernel)
+    if not isinstance(runner, CudaRunner):
+        raise Error(f"{kernel.name} was compiled for {kernel.target}; for tensors on {device}, use target='cuda'")
+    return runner
+
+
 def plan_call(
-    kernel: Kernel, tensors: Sequence[torch.Tensor], orders: Sequence[Order], results: Sequence[Result]
+    kernel: Kernel,
+    device: torch.device,
+    tensors: Sequence[torch.Tensor],
+    orders: Sequence[Order],
+    results: Sequence[Result],
 ) -> Call:
     """For tensors laid out as these are. `kernel` takes each with its axes in its order, and results likewise."""
     layouts = [(y.shape, strides_for(y.shape, y.order), y.dtype) for y in results]
+    if device.type == "cuda":
+        arrays: list[tuple[Any, Order]] = [*zip(tensors, orders, strict=True), *[(y, y.order) for y in results]]
+        stored = [spec(in_order(x.shape, order), x.dtype) for x, order in arrays]
+        launch = _cuda_runner(kernel, device).torch_call(stored, device, layouts)
+        ready = [x.device == device and (order or x.is_contiguous()) for x, order in zip(tensors, orders, strict=True)]
+        if all(ready):
+            return launch
+        return lambda xs: launch([x if ok else x.to(device).contiguous() for x, ok in zip(xs, ready, strict=True)])
     returns_tuple = artifact_of(kernel).signature.returns_tuple
 
     def call(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 import uuid
 from collections.abc import Callable, Sequence
@@ -10,7 +9,8 @@ from typing import Any
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
-from torch.func import debug_unwrap  # type: ignore[attr-defined]
+from torch.func import debug_unwrap
+from torch.overrides import has_torch_function
 
 from tilewright.dsl.errors import Error
 from tilewright.interop.torch.bridge import Bridge, Parameter, Tensors
@@ -28,7 +28,7 @@ def _declared(position: int, parameter: Parameter) -> str:
 
 
 def _has_tangent(tensors: Tensors) -> bool:
-    return any(x is not None and unpack_dual(x).tangent is not None for x in tensors)
+    return any(x is not None and unpack_dual(x).tangent is not None for x in tensors)  # type: ignore[no-untyped-call]
 
 
 class _Registration:
@@ -50,7 +50,7 @@ class _Registration:
         schema = f"({parameters}) -> Tensor[]"
         self.whole = torch.library.custom_op(f"tilewright::{name}", self._run_whole, mutates_args=(), schema=schema)
         self.whole.register_fake(self._describe)
-        self.whole.register_autograd(self._backward, setup_context=self._remember)
+        self.whole.register_autograd(self._backward, setup_context=self._save)
         self.whole.register_vmap(self._vmap)
 
         def declared(function: Callable[..., list[torch.Tensor]]) -> Callable[..., Any]:
@@ -63,6 +63,8 @@ class _Registration:
         run = bridge.run if self._listed_from is None else self._run
         torch.library.impl(bare, "CompositeExplicitAutograd", declared(run))
         torch.library.register_fake(bare, declared(self._describe))
+        if count is None:
+            torch.library.register_vmap(bare, self._vmap)
         self._bare = getattr(torch.ops.tilewright, f"{name}_bare").default
 
     def _run(self, *args: Any) -> list[torch.Tensor]:
@@ -76,7 +78,7 @@ class _Registration:
     def _describe(self, *args: Any) -> list[torch.Tensor]:
         return self.bridge.describe(_flat(args))
 
-    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         ctx.save_for_backward(*_flat(inputs))
         ctx.floats = [y.is_floating_point() for y in output]
 
@@ -98,32 +100,38 @@ class _Registration:
         results = self._bare(*self._grouped(tensors))
         return [results] if isinstance(results, torch.Tensor) else results
 
-    def _differentiable(self, tensors: Tensors) -> Any:
+    def _differentiable(self, tensors: Tensors, *, transformed: bool) -> Any:
+        function: Any = _Transformable if transformed else _Differentiable
         left_out = [None for p in self.bridge.parameters[len(tensors) :] if p.optional]
         try:
-            return _Differentiable.apply(self, *tensors, *left_out)  # type: ignore[no-untyped-call]
-        except RuntimeError as error:
-            if "Functionalize rule" not in str(error):  # the one transform that takes no autograd.Function
+            return function.apply(self, *tensors, *left_out)
+        except RuntimeError as error:  # PyTorch has no public way to ask which transforms are active
+            if "override the setup_context" in str(error) and not transformed:
+                return self._differentiable(tensors, transformed=True)
+            if "Functionalize rule" not in str(error):
                 raise
         return self.whole(*self._grouped(tensors))
+
+    def _traced(self, tensors: Tensors) -> Any:
+        if _has_tangent(tensors):
+            return self._differentiable(tensors, transformed=True)
+        if self.customised or torch.is_grad_enabled() or torch.compiler.is_exporting():
+            return self.whole(*self._grouped(tensors))
+        return self.bare(tensors)
 
     def call(self, tensors: Tensors) -> Any:
         """The results, by the quickest way that leaves nothing of PyTorch's uninformed."""
         if torch.compiler.is_compiling():
-            if _has_tangent(tensors):
-                return self._differentiable(tensors)
-            return self.whole(*self._grouped(tensors))
-        recorded = False
-        for x in tensors:
-            if isinstance(x, torch.Tensor):
-                if debug_unwrap(x, recurse=False) is not x or unpack_dual(x).tangent is not None:
-                    return self._differentiable(tensors)
-                recorded = recorded or x.requires_grad
-        if self.customised or torch.overrides.has_torch_function(tensors) or torch.jit.is_tracing():  # type: ignore
-            return self.whole(*self._grouped(tensors))
-        if recorded and torch.is_grad_enabled():
-            return self._differentiable(tensors)
-        return self.bare(tensors)
+            return self._traced(tensors)
+        observed = self.customised or has_torch_function(tensors) or torch.jit.is_tracing()  # type: ignore
+        if not observed and (results := self.bridge.relaunch(tensors)):
+            return results
+        given = [x for x in tensors if isinstance(x, torch.Tensor)]
+        if any(debug_unwrap(x, recurse=False) is not x for x in given):
+            return self._differentiable(tensors, transformed=True)
+        if _has_tangent(given) or not observed and torch.is_grad_enabled() and any(x.requires_grad for x in given):
+            return self._differentiable(tensors, transformed=False)
+        return self.whole(*self._grouped(tensors)) if observed else self.bare(tensors)
 
     def _gradient(self, tensors: Tensors, wanted: tuple[int, ...], results: int) -> _Registration:
         key = wanted, results, *[x is None for x in tensors]
@@ -161,20 +169,22 @@ class _Registration:
         return [torch.stack(each) for each in zip(*results, strict=True)]
 
 
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Sequence[torch.Tensor]) -> None:
+    ctx.op, *tensors = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.save_for_forward(*tensors)
+    ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
+    ctx.results = [(y.shape, y.dtype, y.device) for y in output]
+
+
 class _Differentiable(torch.autograd.Function):
-    """The autograd of a custom op drops tangents in silence, and does not work under torch.func."""
+    """The autograd of a custom op drops tangents in silence, and fails under torch.func."""
 
     @staticmethod
-    def forward(op: _Registration, *tensors: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        return tuple(op.bare(tensors))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[torch.Tensor]) -> None:
-        ctx.op, *tensors = inputs
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
-        ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
-        ctx.results = [(y.shape, y.dtype, y.device) for y in output]
+    def forward(ctx: Any, op: _Registration, *tensors: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        results = tuple(op.bridge.relaunch(tensors) or op.bare(tensors))
+        _remember(ctx, (op, *tensors), results)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -195,13 +205,19 @@ class _Differentiable(torch.autograd.Function):
         found = iter(ctx.op.push_forward(ctx.saved_tensors, tangents[1:], zeros) if zeros else ())
         return tuple(next(found) if dtype.is_floating_point else None for _, dtype, _ in ctx.results)
 
+
+class _Transformable(_Differentiable):
+    """The same in the form that torch.func needs, which is slower to call."""
+
+    setup_context = staticmethod(_remember)
+
+    @staticmethod
+    def forward(op: _Registration, *tensors: torch.Tensor | None) -> tuple[torch.Tensor, ...]:  # type: ignore[override]
+        return tuple(op.bare(tensors))
+
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], op: _Registration, *tensors: torch.Tensor | None) -> Any:
         return tuple(op.map(info.batch_size, axes[1:], tensors)), 0
-
-
-# `apply` asks for the signature on every call, and working it out takes longer than a launch.
-_Differentiable.forward.__signature__ = inspect.signature(_Differentiable.forward)  # type: ignore[attr-defined]
 
 
 class TorchOp:
