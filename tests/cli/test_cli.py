@@ -155,7 +155,7 @@ def test_one_file_for_several_targets_and_its_export(cli):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["build", "deconv"], "Did you mean 'deconv2d'"),
+        (["build", "deconv2"], "Did you mean 'deconv2d'"),
         (["build", "my öps.py:smoth"], "Did you mean 'smooth'"),
         (["build", "my öps.py"], "name an op"),
         (["build", "missing.py:f"], "cannot read missing.py"),

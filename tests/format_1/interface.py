@@ -26,7 +26,9 @@ def python_names():
     for each in tw.spec((1,)), tw.const([1.0]), ops.relu, kernel, tw.Schedule(), tw.Error("text"):
         kind = next(kind for kind in type(each).__mro__ if kind.__name__ in tw.__all__)
         names = [name for name in dir(each) if not name.startswith("_") and name not in dir(Exception)]
-        found |= {f"tilewright.{kind.__name__}.{name}": getattr(each, name) for name in names}
+        for name in names:
+            is_property = isinstance(inspect.getattr_static(each, name), property)  # some work only inside an op
+            found[f"tilewright.{kind.__name__}.{name}"] = None if is_property else getattr(each, name)
     found["tilewright.Kernel.__call__"] = kernel.__call__
     made_by_others = tw.Kernel, tw.Op, tw.Spec, tw.Tensor
     return {
