@@ -17,7 +17,8 @@ as uint8. After `legalise`, a `Call` is one of:
     mma                    NVIDIA's mma.sync on a warp's fragments: 4 lanes of totals, then those of both operands
     scale                  a * 2**b, for 16 lanes of float32 on AVX-512
 
-float16 is only moved, selected and cast to and from float32. Nothing is cast to bool.
+float16 and bfloat16 are only moved, selected and bitcast; float16 is also cast to and from float32. Nothing is cast to
+bool.
 """
 
 from __future__ import annotations

@@ -7,7 +7,19 @@ from dataclasses import replace
 
 from tilewright.codegen.ir import Module, apply, choose, constant_lanes, fold, like, map_parts
 from tilewright.codegen.vector_math import FUNCTIONS, at_most, with_sign_of
-from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, UINT16, UINT32, DType, is_float
+from tilewright.dsl.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    DType,
+    is_bfloat16,
+    is_float,
+    is_narrow_float,
+)
 from tilewright.dsl.expr import Bitcast, Call, Cast
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.targets import CpuTarget, Target
@@ -44,18 +56,22 @@ class Legaliser:
             return value
         if value.dtype == FLOAT16:
             return self._cast(Cast(value, FLOAT32) if self._converts_half else _widen_half(value), dtype)
+        if is_bfloat16(value.dtype):
+            return self._cast(Bitcast(apply("shl", Cast(Bitcast(value, UINT16), UINT32), 16), FLOAT32), dtype)
         if dtype == FLOAT16:
             single = _round_to_odd(value) if value.dtype == FLOAT64 else self._cast(value, FLOAT32)
             return Cast(single, FLOAT16) if self._converts_half else _narrow_to_half(single)
+        if is_bfloat16(dtype):
+            return _narrow_to_bfloat16(self._cast(_safe_to_round_twice(value), FLOAT32), dtype)
         return apply("ne", value, 0) if dtype == BOOL else Cast(value, dtype)
 
     def _call(self, op: str, *args: Expr) -> Expr:
         dtype = args[0].dtype
-        if dtype == FLOAT16:
+        if is_narrow_float(dtype):
             if op == "fma":
                 return self._call("add", self._call("mul", *args[:2]), args[2])
             wide = self._call(op, *[self._widen(arg) for arg in args])
-            return wide if wide.dtype == BOOL else self._cast(wide, FLOAT16)
+            return wide if wide.dtype == BOOL else self._cast(wide, dtype)
         if dtype == BOOL:
             if op in ("lt", "le"):
                 args = tuple(Cast(arg, UINT8) for arg in args)
@@ -192,6 +208,27 @@ def _round_to_odd(double: Expr) -> Expr:
     size, rounded_size = apply("abs", double), apply("abs", Cast(nearest, FLOAT64))
     truncated = apply("sub", Bitcast(nearest, UINT32), Cast(apply("lt", size, rounded_size), UINT32))
     return Bitcast(apply("or", truncated, Cast(apply("ne", size, rounded_size), UINT32)), FLOAT32)
+
+
+def _safe_to_round_twice(value: Expr) -> Expr:
+    """A value that float32 holds exactly, and that has the same nearest bfloat16."""
+    if value.dtype == FLOAT64:
+        return _round_to_odd(value)
+    if is_float(value.dtype) or value.dtype.itemsize < FLOAT32.itemsize:
+        return value
+    size, lost = apply("abs", Cast(value, FLOAT32)), like(value, 0)
+    for bits in range(14, 8 * value.dtype.itemsize - 10, 14):  # this leaves from 11 to 24 bits
+        lost = choose(apply("lt", size, 2.0 ** (bits + 10)), lost, (1 << bits) - 1)
+    any_lost = apply("add", apply("and", value, lost), lost)  # carries into the last bit that is kept
+    return apply("and", apply("or", value, any_lost), apply("not", lost))
+
+
+def _narrow_to_bfloat16(single: Expr, dtype: DType) -> Expr:
+    """The upper half, rounded to even. A NaN is made quiet instead, since rounding could make it infinite."""
+    bits = Bitcast(single, UINT32)
+    rounded = apply("add", apply("add", bits, apply("and", apply("shr", bits, 16), 1)), 0x7FFF)
+    kept = choose(apply("ne", single, single), apply("or", bits, 1 << 22), rounded)
+    return Bitcast(Cast(apply("shr", kept, 16), UINT16), dtype)
 
 
 def _widen_half(half: Expr) -> Expr:

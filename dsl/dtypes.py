@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from tilewright.dsl.errors import Error, suggest
 
@@ -23,10 +26,30 @@ FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 
-DTYPES = {
+_NUMPYS = {
     dtype.name: dtype
     for dtype in (BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64)
 }
+
+
+class _ByName(Mapping[str, DType]):
+    """bfloat16 comes from ml_dtypes, which takes a second to import. So it has no constant: see `is_bfloat16`."""
+
+    def __getitem__(self, name: str) -> DType:
+        if name != "bfloat16":
+            return _NUMPYS[name]
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*_NUMPYS, "bfloat16"])
+
+    def __len__(self) -> int:
+        return len(_NUMPYS) + 1
+
+
+DTYPES = _ByName()
 
 
 def as_dtype(given: Any) -> DType:
@@ -40,8 +63,17 @@ def as_dtype(given: Any) -> DType:
     return DTYPES[name]
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype.type.__name__ == "bfloat16"
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f"
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    """float16 and bfloat16, which are stored as such but computed with in float32."""
+    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def is_integer(dtype: DType) -> bool:
@@ -54,14 +86,43 @@ def promote(left: DType, right: DType) -> DType:
     return FLOAT32 if result == FLOAT64 and FLOAT64 not in (left, right) else result
 
 
+def float_for(dtype: DType) -> DType:
+    """What a function such as `sqrt` gives for `dtype`."""
+    return dtype if is_float(dtype) else promote(dtype, FLOAT16)
+
+
 def working_dtype(dtype: DType) -> DType:
-    """What sums of `dtype` are gathered in: float32 for float16, and int32 for narrower integers."""
+    """What sums of `dtype` are gathered in: float32 for narrower floats, and int32 for narrower integers."""
     return dtype if dtype.itemsize >= 4 else FLOAT32 if is_float(dtype) else INT32
+
+
+class FloatLimits(NamedTuple):
+    eps: float
+    max: float
+    smallest_normal: float
+    smallest_subnormal: float
+
+
+@functools.cache
+def float_limits(dtype: DType) -> FloatLimits:
+    """In place of `np.finfo`, which knows bfloat16 only in recent versions."""
+    if is_bfloat16(dtype):
+        import ml_dtypes
+
+        limits: Any = ml_dtypes.finfo(dtype)
+    else:
+        limits = np.finfo(dtype)
+    return FloatLimits(*[float(getattr(limits, name)) for name in FloatLimits._fields])
 
 
 def exact_integers(dtype: DType) -> int:
     """A float dtype holds every integer up to this one."""
-    return 2 << int(np.finfo(dtype).nmant)
+    return int(2 / float_limits(dtype).eps)
+
+
+def restore_bfloat16(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """An array from a .npy file, where NumPy writes bfloat16 as two raw bytes."""
+    return array.view(DTYPES["bfloat16"]) if array.dtype == np.dtype("V2") else array
 
 
 def value_range(dtype: DType) -> tuple[int, int] | tuple[float, float]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, any_of, map_indices, negate
-from tilewright.dsl.dtypes import BOOL, DType, value_range
+from tilewright.dsl.dtypes import BOOL, DType, is_float, value_range
 from tilewright.dsl.index import ZERO, Cond, Index, Var, fresh_var, substitute_index
 from tilewright.dsl.nodes import Expr
 
@@ -205,7 +205,7 @@ class Reduce(Expr):
     @property
     def is_ordered(self) -> bool:
         """Whether the order of the terms matters beyond rounding. A float product may overflow before it meets a 0."""
-        return self.kind in ("last", "argmax", "argmin") or self.kind == "prod" and self.dtype.kind == "f"
+        return self.kind in ("last", "argmax", "argmin") or self.kind == "prod" and is_float(self.dtype)
 
 
 def const(value: Any, dtype: DType) -> Expr:
@@ -249,7 +249,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
     if value.dtype == dtype:
         return value
     known = constant_value(value)
-    if known is not None and (isinstance(known, int) and abs(known) <= 2**53 or dtype.kind == "f" == value.dtype.kind):
+    if isinstance(known, int) and abs(known) <= 2**53 or isinstance(known, float) and is_float(dtype):
         return const(known, dtype)
     return Cast(value, dtype)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.dsl.conditions import TRUE, AllOf, IsZero, Junction, NonNegative, NonZero
-from tilewright.dsl.dtypes import FLOAT32, DType, is_float
+from tilewright.dsl.dtypes import FLOAT32, DType, float_limits, is_float
 from tilewright.dsl.expr import Array, Axis, Bitcast, Call, Cast, Const, Fail, Read, Reduce, Select
 from tilewright.dsl.index import Atom, Choice, Cond, Div, Index, Max, Min, Mod, Var
 from tilewright.dsl.nodes import Expr
@@ -92,7 +92,7 @@ def round_total(total: Total, dtype: DType, count: int, tf32: bool) -> Value:
         own = rounding(total.magnitude, dtype, 4 + math.sqrt(count))
         own = own + total.magnitude * (_TF32_EPS * (tf32 and dtype == FLOAT32))
         inherited = error_of(total.value)
-        doubt = np.isinf(inherited) | (total.magnitude + own > float(np.finfo(dtype).max))
+        doubt = np.isinf(inherited) | (total.magnitude + own > float_limits(dtype).max)
         error = unbounded_where(doubt, np.where(np.isfinite(data), own + inherited, 0))
     return Value(data, error, total.value.fault)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.dsl.dtypes import FLOAT16, DType, is_float, is_integer, value_range
+from tilewright.dsl.dtypes import FLOAT16, DType, float_limits, is_float, is_integer, value_range
 
 Data: TypeAlias = Any  # a NumPy array or scalar
 
@@ -98,9 +98,9 @@ def unbounded_where(doubt: Data, error: Data) -> Data:
 
 def rounding(magnitude: Data, dtype: DType, ulps: float = 1) -> Data:
     """Devices may flush denormals, but for float16, which they compute in float32."""
-    limits = np.finfo(dtype)
+    limits = float_limits(dtype)
     floor = limits.smallest_subnormal if dtype == FLOAT16 else limits.smallest_normal
-    return magnitude * (ulps * float(limits.eps)) + ulps * float(floor)
+    return magnitude * (ulps * limits.eps) + ulps * floor
 
 
 def _settle(result: Data, error: Data, args: Sequence[Value]) -> Data:
@@ -108,7 +108,7 @@ def _settle(result: Data, error: Data, args: Sequence[Value]) -> Data:
     error = np.where(np.isnan(error), np.inf, error)
     if not is_float(result.dtype):
         return error
-    may_overflow = np.abs(wide(result)) + error > float(np.finfo(result.dtype).max)
+    may_overflow = np.abs(wide(result)) + error > float_limits(result.dtype).max
     if not may_overflow.any() and np.isfinite(result).all():
         return error
     incoming = functools.reduce(np.maximum, map(error_of, args))

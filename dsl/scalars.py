@@ -21,6 +21,7 @@ from tilewright.dsl.dtypes import (
     DType,
     as_dtype,
     exact_integers,
+    float_for,
     is_float,
     is_integer,
     promote,
@@ -324,7 +325,7 @@ def binary(op: str, first: Any, second: Any) -> Scalar:
     if op == "div" and not is_float(dtype):
         dtype = FLOAT32
     elif op == "atan2":
-        dtype = promote(dtype, FLOAT16)
+        dtype = float_for(dtype)
     elif op in _BITWISE and is_float(dtype):
         raise Error(f"& | ^ << >> need integers or bool, not {left.dtype} and {right.dtype}; bracket each comparison")
     elif dtype == BOOL:
@@ -348,7 +349,7 @@ def unary(op: str, operand: Any) -> Scalar:
     if op == "not" and is_float(dtype) or op == "neg" and dtype == BOOL:
         raise Error(f"{'~' if op == 'not' else '-'} does not apply to {dtype}")
     if op not in ("neg", "abs", "not"):
-        dtype = promote(dtype, FLOAT16)
+        dtype = float_for(dtype)
     dtype, weak = _settled(dtype, value)
     return Scalar(call(op, convert(value, dtype)), weak)
 

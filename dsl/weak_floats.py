@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilewright.dsl.dtypes import FLOAT16, FLOAT32, DType, is_float
+from tilewright.dsl.dtypes import FLOAT16, FLOAT32, DType, float_limits, is_float, is_narrow_float
 from tilewright.dsl.expr import Call, Cast, Select, call, cast, const, constant_value, select
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import is_recording, recording
 
-_HALF = np.finfo(FLOAT16)
 _HALF_OVERFLOW = 65520  # the least number that rounds to infinity
 
 
@@ -38,7 +37,7 @@ def rounded_like_float16(single: Expr) -> Expr:
     if constant_value(single) is not None:
         return single
     size = call("abs", single)
-    least, limit = const(_HALF.smallest_normal, FLOAT32), const(_HALF_OVERFLOW, FLOAT32)
+    least, limit = const(float_limits(FLOAT16).smallest_normal, FLOAT32), const(_HALF_OVERFLOW, FLOAT32)
     fits = call("and", call("le", least, size), call("lt", size, limit))
     return select(fits, Cast(Cast(single, FLOAT16), FLOAT32), single)
 
@@ -48,8 +47,8 @@ def _is_rounded_like_float16(node: Expr) -> bool:
 
 
 def widened_term(term: Expr, dtype: DType) -> Expr:
-    """A sum's term as `dtype`. A float16 product is formed in the wider dtype, so that only the total is rounded."""
-    if term.dtype == FLOAT16 and is_float(dtype):
+    """A sum's term as `dtype`. A product of narrow floats is formed in that, so that only the total is rounded."""
+    if is_narrow_float(term.dtype) and is_float(dtype):
         match term:
             case Call("mul", factors):
                 return call("mul", *[cast(factor, dtype) for factor in factors])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from tilewright.dsl.dtypes import FLOAT16, FLOAT64
+from tilewright.dsl.dtypes import FLOAT64, is_narrow_float
 from tilewright.dsl.expr import Axis, Call, Cast, Read, Reduce, Select, walk
 from tilewright.dsl.index import Index, evaluate_index
 from tilewright.dsl.nodes import Expr
@@ -35,6 +35,6 @@ def operations(*roots: Expr) -> int:
 def widest_itemsize(root: Expr) -> int:
     """Bytes per lane of the widest value that `root` computes with, leaving index arithmetic aside."""
     nodes = [node for node in walk(root) if isinstance(node, Read | Call | Reduce) or node is root]
-    sizes = [4 if node.dtype == FLOAT16 and isinstance(node, Call) else node.dtype.itemsize for node in nodes]
+    sizes = [4 if is_narrow_float(node.dtype) and isinstance(node, Call) else node.dtype.itemsize for node in nodes]
     wide_data = root.dtype.itemsize == 8 or any(isinstance(node, Read) and node.dtype.itemsize == 8 for node in nodes)
     return max(sizes) if wide_data or FLOAT64 in [node.dtype for node in nodes] else min(max(sizes), 4)

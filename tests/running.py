@@ -60,7 +60,7 @@ def trials(count, compiled, quick=0):
 
 
 def assert_close(got, want, dtype="float32"):
-    tolerance = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}[np.dtype(dtype).name]
+    tolerance = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-12}[np.dtype(dtype).name]
     assert (got.shape, got.dtype) == (np.shape(want), dtype)
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
 

@@ -1,4 +1,4 @@
-"""Spell legal values as LLVM instructions. float16 travels as i16, so that only its conversions involve `half`."""
+"""Spell legal values as LLVM instructions. Narrow floats travel as i16: only float16's conversions involve `half`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.codegen.ir import Shuffle, Temp, constant_lanes, fold
-from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, INT32, DType, is_float, value_range
+from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType, is_float, is_narrow_float, value_range
 from tilewright.dsl.expr import Bitcast, Call, Cast, Select
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.targets import CpuTarget
@@ -37,6 +37,7 @@ _INSTRUCTIONS = {
     "eq": ("icmp eq", "icmp eq", "fcmp oeq"),
     "ne": ("icmp ne", "icmp ne", "fcmp une"),
 }
+_FLOATS = {FLOAT32: "float", FLOAT64: "double"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "roundeven", "fma": "fma"}
 
 
@@ -71,13 +72,13 @@ VOID, POINTER, I1, I32, I64 = Type("void"), Type("ptr"), Type("i1"), Type("i32")
 
 
 def type_of(dtype: DType, lanes: int = 1) -> Type:
-    if is_float(dtype) and dtype != FLOAT16:
-        return Type("float" if dtype == FLOAT32 else "double", lanes)
+    if is_float(dtype) and not is_narrow_float(dtype):
+        return Type(_FLOATS[dtype], lanes)
     return Type("i1" if dtype == BOOL else f"i{8 * dtype.itemsize}", lanes)
 
 
 def constant(numbers: Sequence[Any], dtype: DType) -> Value:
-    if dtype == FLOAT16:
+    if is_narrow_float(dtype):
         texts = list(map(str, np.array(numbers, dtype).view(np.int16).tolist()))
     else:
         texts = ["0x" + struct.pack(">d", number).hex() if is_float(dtype) else str(int(number)) for number in numbers]

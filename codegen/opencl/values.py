@@ -1,6 +1,6 @@
 """Spell legal values as OpenCL C, one scalar per lane: GPUs compute on scalars, and shuffles then cost nothing.
 
-float16 travels as `ushort`, so no device needs cl_khr_fp16.
+float16 and bfloat16 travel as `ushort`, so no device needs cl_khr_fp16.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.codegen.ir import Shuffle, constant_lanes, fold, scope
 from tilewright.codegen.opencl import nvidia
-from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType, is_float
+from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType, is_float, is_narrow_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Bitcast, Call, Cast, Select
 from tilewright.dsl.nodes import Expr
@@ -168,8 +168,8 @@ class Writer:
         kind = self.type_of(dtype)
         if dtype == BOOL:
             return str(number).lower()
-        if dtype == FLOAT16:
-            return f"(ushort){np.float16(number).view(np.uint16)}"
+        if is_narrow_float(dtype):
+            return f"(ushort){np.array(number, dtype).view(np.uint16)}"
         if is_float(dtype):
             if math.isfinite(number):
                 with np.printoptions(legacy=False):  # the user's options could drop digits

@@ -15,7 +15,7 @@ from tilewright.codegen.llvm.emit import emit_llvm
 from tilewright.codegen.opencl.emit import emit_opencl
 from tilewright.codegen.unwritten import arrays_to_clear
 from tilewright.codegen.vector_math import ULP_BOUNDS
-from tilewright.dsl.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64
+from tilewright.dsl.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, float_limits, is_float, is_narrow_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Call, Cast, cast, const
 from tilewright.dsl.index import ZERO, as_index
@@ -117,8 +117,8 @@ def evaluate(function, inputs, machine, lanes=None):
 
 
 def edge_values(dtype):
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
+    if is_float(dtype):
+        info = float_limits(dtype)
         sizes = [0, 0.1, 0.5, 1, 2.5, 7, 127.9, 255.5, 65519, 65520, 2**31, 2**32, 2**63, 2**64, np.inf]
         sizes += [info.max, info.smallest_subnormal, 1 + 2**-11 + 2**-40, 2**-25 + 2**-60]
         return np.array([np.nan, *sizes, *[-float(size) for size in sizes]]).astype(dtype)
@@ -131,7 +131,7 @@ def edge_values(dtype):
 
 def assert_identical(actual, expected, label):
     np.testing.assert_array_equal(actual, expected, err_msg=str(label), strict=True)
-    if actual.dtype.kind == "f":
+    if is_float(actual.dtype):
         assert (np.isnan(actual) | (np.signbit(actual) == np.signbit(expected))).all(), label
 
 
@@ -150,7 +150,7 @@ BINARY = {
 }
 SHIFTS = {"shl": np.left_shift, "shr": np.right_shift}
 ON_FLOATS = {"floor": np.floor, "ceil": np.ceil, "rint": np.rint, "sqrt": np.sqrt}
-COMMON_DTYPES = ("int8", "int32", "uint16", "float16", "float32")
+COMMON_DTYPES = ("int8", "int32", "uint16", "float16", "bfloat16", "float32")
 
 
 def dtypes(names):
@@ -160,12 +160,12 @@ def dtypes(names):
 @pytest.mark.parametrize("dtype", dtypes(name for name in DTYPES if name != "bool"))
 def test_operations_have_numpys_meaning(dtype, machine):
     a, b = (grid.ravel() for grid in np.meshgrid(edge_values(dtype), edge_values(dtype)))
-    is_float = dtype.kind == "f"
-    binary = BINARY | ({"div": np.divide} if is_float else SHIFTS)
-    unary = {"neg": np.negative, "abs": np.abs} | (ON_FLOATS if is_float else {"not": np.invert})
+    floats = is_float(dtype)
+    binary = BINARY | ({"div": np.divide} if floats else SHIFTS)
+    unary = {"neg": np.negative, "abs": np.abs} | (ON_FLOATS if floats else {"not": np.invert})
     cases = [(op, "ab") for op in binary] + [(op, "a") for op in unary]
     cases += [(op, args) for op in ("maximum", "minimum") for args in (("a", 0), (0, "a"), (3, "a"))]
-    cases += [(op, ("a", k)) for op in ("floordiv", "mod", *(() if is_float else SHIFTS)) for k in (0, 4, 7)]
+    cases += [(op, ("a", k)) for op in ("floordiv", "mod", *(() if floats else SHIFTS)) for k in (0, 4, 7)]
 
     def apply_all(x, y):
         return [ir.apply(op, *[{"a": x, "b": y}.get(arg, arg) for arg in args]) for op, args in cases]
@@ -173,7 +173,7 @@ def test_operations_have_numpys_meaning(dtype, machine):
     for (op, args), actual in zip(cases, evaluate(apply_all, [a, b], machine), strict=True):
         operands = [a if arg == "a" else b if arg == "b" else np.full_like(a, arg) for arg in args]
         expected = (binary | unary)[op](*operands)
-        if dtype == np.float16 and op in ("floordiv", "mod"):
+        if is_narrow_float(dtype) and op in ("floordiv", "mod"):
             expected = binary[op](*[operand.astype(np.float32) for operand in operands]).astype(dtype)
         assert_identical(actual, expected, (op, args))
 
@@ -184,7 +184,7 @@ def test_casts_wrap_saturate_and_round_once(dtype, machine):
     results = evaluate(lambda value: [cast(value, other) for other in DTYPES.values()], [x], machine)
     for other, actual in zip(DTYPES.values(), results, strict=True):
         expected = x.astype(other)
-        if dtype.kind == "f" and other.kind in "iu":
+        if is_float(dtype) and other.kind in "iu":
             info = np.iinfo(other)
             clamped = [0 if math.isnan(v) else int(min(max(v, info.min), info.max)) for v in x.tolist()]
             expected = np.array(clamped, other)

@@ -5,6 +5,8 @@ import mmap
 
 import numpy as np
 
+from tilewright.dsl.dtypes import as_dtype, is_float
+
 POISON = 0xA5
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -52,10 +54,10 @@ class Guarded:
 
 def random_values(rng, shape, dtype):
     """Mostly small and exact, so that tolerances stay tight; some tensors also hold their dtype's extremes."""
-    dtype, style = np.dtype(dtype), rng.integers(8)
+    dtype, style = as_dtype(dtype), rng.integers(8)
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
-    if dtype.kind == "f":
+    if is_float(dtype):
         values = rng.standard_normal(shape) if style < 2 else rng.integers(-12, 13, shape) / 4
         extremes = [np.nan, np.inf, -np.inf, 0.0, 300.0]
     else:

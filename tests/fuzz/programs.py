@@ -7,7 +7,7 @@ they reach, so that any step beyond them meets a guard page.
 import math
 from typing import NamedTuple
 
-FLOATS = ["float32"] * 6 + ["float16", "float64"]
+FLOATS = ["float32"] * 6 + ["float16", "bfloat16", "float64"]
 INTEGERS = ["int32", "int32", "uint8", "int8", "int16", "uint16", "uint32", "int64", "uint64"]
 EXTENTS = [2, 1, 3, 3, 4, 5, 7, 8, 8, 11, 13, 16, 17, 24, 31, 37]
 TAPS = [2, 1, 3, 3, 4, 5, 7, 9, 16, 19]
@@ -259,7 +259,7 @@ class Writer:
             return self.get(tensor.name, indices, tensor.dtype)
         pairs = zip(indices, tensor.shape, strict=True)
         outside = " | ".join(f"({index} < 0) | ({index} >= {size.text})" for index, size in pairs)
-        return f"tw.where({outside}, np.{tensor.dtype}(1), {tensor.name}[{listed(indices)}])"
+        return f"tw.where({outside}, {tensor.name}.dtype.type(1), {tensor.name}[{listed(indices)}])"
 
     # Values
 
@@ -379,7 +379,7 @@ class Writer:
         if self.chance(0.3):
             self.random.shuffle(over)
         options = [f"combine={combine!r}", f"init={self.pick([0, 0, 0, 1, 3])}"]
-        options += [f"dtype={dtype!r}"] * (dtype != "float16")
+        options += [f"dtype={dtype!r}"] * ("float16" not in dtype)
         options += [f"where={function(over, self.condition(over, 0))}"] if self.chance(0.2) else []
         options += ["outside='error'"] * self.chance(0.06)
         parts = [listed(size.text for size in shape), extents(over), function(over, listed(at)), function(over, value)]
