@@ -13,6 +13,7 @@ import numpy as np
 from tilewright.dsl import scalars, totals, views
 from tilewright.dsl.conditions import TRUE, non_negative, within
 from tilewright.dsl.contractions import Step, common_extent, einstein_sum, matrix_product
+from tilewright.dsl.dlpack import as_array
 from tilewright.dsl.dtypes import INT64, DType, as_dtype, is_integer
 from tilewright.dsl.errors import Error, user_line
 from tilewright.dsl.expr import Array, Axis, Fail, Read, call, cast, fresh_axes, select, substitute
@@ -225,8 +226,7 @@ def const(array: Any, *, scale: Any = None, zero_point: Any = None, axis: int | 
     try:
         source = array.detach() if hasattr(array, "detach") else array
         source = host_view(source.cpu()) if is_torch_tensor(source) else source
-        data = np.asarray(source if hasattr(source, "__array__") or not hasattr(source, "__dlpack__")
-                          else np.from_dlpack(source))  # fmt: skip
+        data = as_array(source)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise Error(f"tw.const cannot read this {type(array).__name__} as an array: {error}", user_line()) from None
     unasked_float64 = data.dtype == np.float64 and not hasattr(array, "dtype")

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tilewright.dsl.conditions import TRUE
+from tilewright.dsl.dlpack import as_array
 from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.errors import Error, suggest
 from tilewright.dsl.expr import Array, const
@@ -60,8 +61,7 @@ def evaluate_arrays(arrays: Sequence[Array]) -> list[NDArray]:
 
 
 def _run_program(program: Program, inputs: Sequence[Any], sizes: Mapping[str, int], run: Run) -> list[Value]:
-    given = [np.asarray(x if hasattr(x, "__array__") or not hasattr(x, "__dlpack__") else np.from_dlpack(x))
-             for x in inputs]  # fmt: skip
+    given = [as_array(x) for x in inputs]
     root = Block(run, _bind_sizes(program, given, sizes))
     with np.errstate(all="ignore"):
         for array, data in zip(program.inputs, given, strict=True):

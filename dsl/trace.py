@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.dsl.check_reads import check_reads
 from tilewright.dsl.conditions import all_of, comparisons
+from tilewright.dsl.dlpack import from_dlpack
 from tilewright.dsl.dtypes import FLOAT32, FLOAT64, DType, is_float
 from tilewright.dsl.errors import Error, is_users_file, suggest, user_line
 from tilewright.dsl.expr import Array, Reduce, walk
@@ -115,7 +116,7 @@ def _argument(name: str, given: Any) -> Any:
         return Tensor(Constant(name, array.shape, array.dtype, array.data), quantisation_of(given))
     if not isinstance(given, Spec):
         if not hasattr(given, "shape") and hasattr(given, "__dlpack__"):
-            given = np.from_dlpack(given)
+            given = from_dlpack(given)
         if not (hasattr(given, "shape") and hasattr(given, "dtype")):
             raise Error(f"{name} must be an array, a tw.spec or a tw.const, not {type(given).__name__}")
         given = spec(tuple(given.shape), given.dtype)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.dsl.dlpack import from_dlpack
 from tilewright.dsl.dtypes import DType
 from tilewright.dsl.errors import Error, suggest
 from tilewright.dsl.torch_tensors import announce_write, host_view, is_torch_tensor
@@ -53,8 +54,8 @@ def _from_dlpack(tensor: Any, written: bool) -> HostArray:
     if written:
         # DLPack before 1.0 has no such argument, and NumPy takes its tensors as read-only.
         with contextlib.suppress(TypeError):
-            return np.from_dlpack(tensor, copy=False)
-    return np.from_dlpack(tensor)
+            return from_dlpack(tensor, copy=False)
+    return from_dlpack(tensor)
 
 
 def as_host_array(value: Any, name: str, *, written: bool = False) -> HostArray:

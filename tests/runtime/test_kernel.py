@@ -166,7 +166,7 @@ def test_torch_tensors():
     assert_array_equal(out, mirrored(x.numpy()))
     assert_array_equal(mirror()(torch.complex(x, x).conj().imag), mirrored(-x.numpy()))
     with pytest.raises(tw.Error, match="x cannot be used"):
-        mirror()(x.bfloat16())
+        mirror()(x.to(torch.float8_e5m2))
 
 
 def test_inputs_by_name_and_sizes(target):
