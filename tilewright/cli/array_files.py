@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.cli.outputs import is_folder, output_path
+from tilewright.dsl.dtypes import restore_bfloat16
 from tilewright.dsl.errors import Error
 from tilewright.runtime.files import as_path, write_atomically
 from tilewright.runtime.memory import HostArray
@@ -24,7 +25,7 @@ def load_array(path: str) -> HostArray:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None
     except Exception as error:  # NumPy lets the errors of Python's own parser through
         raise Error(f"{path} is not an array that numpy.save wrote: {error}") from None
-    return array
+    return restore_bfloat16(array)
 
 
 def _npy(array: HostArray) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from tilewright.dsl.dtypes import DType
+from tilewright.dsl.dtypes import DType, is_narrow_float
 from tilewright.dsl.spec import Spec
 from tilewright.export.names import function_name, identifier
 from tilewright.runtime.artifact import Artifact, Variant
@@ -41,7 +41,9 @@ FIRST_OWN_STATUS = 100
 
 
 def c_type(dtype: DType) -> str:
-    special = {"float16": "tilewright_float16", "float32": "float", "float64": "double", "bool": "bool"}
+    if is_narrow_float(dtype):
+        return f"tilewright_{dtype.name}"
+    special = {"float32": "float", "float64": "double", "bool": "bool"}
     return special.get(dtype.name, f"{dtype.name}_t")
 
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 import tilewright as tw
 from tilewright.declare import definition_of
-from tilewright.dsl.dtypes import is_float
+from tilewright.dsl.dtypes import float_limits, is_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
 from tilewright.ops._attributes import Size, flag, is_sequence, one_of, per_axis, real, size, whole, wholes
@@ -121,7 +119,7 @@ def singa_pool2d(
     if not _is_max(pool):
         tw.require(not flag("return_mask", return_mask), "return_mask needs pool='MAX'")
         return window_mean(x, _NCHW, window, count_padding=True, overhangs=ceil or not stride_h)
-    floor = np.finfo(x.dtype).min
+    floor = x.dtype.type(-float_limits(x.dtype).max)
     y = window_max(x, _NCHW, window, lambda v: tw.where(v > floor, v, floor))
     return (y, window_argmax(x, _NCHW, window, lambda v: v > floor)) if flag("return_mask", return_mask) else y
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.dsl.dtypes import is_float, restore_bfloat16
 from tilewright.dsl.errors import Error
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
 from tilewright.dsl.tensors import Program
@@ -52,12 +53,12 @@ def _shared(program: Program, problem: Problem, folder: Path) -> list[HostArray]
             for path, array in zip(paths, _solve(program, problem), strict=True):
                 np.save(path, array)
             (folder / "complete").touch()
-    return [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
+    return [restore_bfloat16(np.asarray(np.load(path, mmap_mode="r"))) for path in paths]
 
 
 def _poison(want: HostArray) -> HostArray:
     """Wrong in every element, so that one left unwritten is noticed."""
-    return np.asarray(np.where(np.isnan(want), 77, np.nan) if want.dtype.kind == "f" else ~want, want.dtype)
+    return np.asarray(np.where(np.isnan(want), 77, np.nan) if is_float(want.dtype) else ~want, want.dtype)
 
 
 class Exam:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dsl.dtypes import DType
+from tilewright.dsl.dtypes import DType, is_float
 from tilewright.dsl.errors import Error, suggest
 from tilewright.dsl.index import Index, Var, evaluate_index
 from tilewright.runtime.artifact import CpuCode
@@ -52,7 +52,7 @@ def value_of(extent: Index, sizes: Mapping[str, int]) -> int:
 
 def random_array(shape: tuple[int, ...], dtype: DType, seed: int = 0, limit: int | None = None) -> HostArray:
     array, random = empty_aligned(shape, dtype), np.random.default_rng(seed)
-    if dtype.kind == "f":
+    if is_float(dtype):
         array[...] = random.standard_normal(shape, np.float32)
     elif dtype.kind == "b" or limit:
         array[...] = random.integers(0, limit or 2, shape)

@@ -267,7 +267,7 @@ def test_one_message_lists_every_unsupported_node():
         """g (float[1, 1, 4, 4, 4] x) => (float[?] y) {
             [first] a = NonZero(x)
             [volume] b = Conv(x, x)
-            [narrow] c = Cast<to = 16>(b)
+            [narrow] c = Cast<to = 17>(b)
             [odd] d = Relu<leak = 1>(c)
             [border] e = Pad<mode = "mirror">(d, a)
             [theirs] f = com.example.Relu(e)
@@ -279,7 +279,7 @@ def test_one_message_lists_every_unsupported_node():
         tw.from_onnx(model)
     assert str(caught.value).splitlines()[1:] == [
         "  NonZero 'first', 'second': an unsupported operator",
-        "  Cast 'narrow': the element type bfloat16",
+        "  Cast 'narrow': the element type float8e4m3fn",
         "  Relu 'odd': the attribute leak, which Relu-14 does not have",
         "  Pad 'border': the attribute mode='mirror'",
         "  com.example.Relu 'theirs': an unsupported operator",

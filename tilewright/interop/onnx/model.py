@@ -10,7 +10,7 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.declare import Op
-from tilewright.dsl.dtypes import FLOAT16, FLOAT32
+from tilewright.dsl.dtypes import FLOAT32, is_narrow_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
 from tilewright.dsl.recording import is_recording
@@ -146,11 +146,11 @@ def _translate(node: Node, inputs: list[Any], evaluator: Evaluator) -> Sequence[
             inputs[position] = evaluator.elements(given, name)
 
     def stages() -> Sequence[Tensor]:
-        narrow = translation.widens and inputs[0].dtype == FLOAT16
+        narrow = translation.widens and is_narrow_float(inputs[0].dtype)
         wide = [x.astype(FLOAT32) if narrow and isinstance(x, Tensor) else x for x in inputs]
         results = translation.function(*wide, **attributes)
         first, *others = [results] if isinstance(results, Tensor) else results
-        return [first.astype(FLOAT16) if narrow else first, *others]
+        return [first.astype(inputs[0].dtype) if narrow else first, *others]
 
     results: Sequence[Tensor] = Definition(stages, identifier(node.name)).nested((), {})
     return results
