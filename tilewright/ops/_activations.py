@@ -49,6 +49,15 @@ def softplus(v: Any) -> Any:
     return tw.where(v > 0, v, 0) + tw.log1p(tw.exp(tw.where(v > 0, -v, v)))
 
 
+def mish(v: Any) -> Any:
+    return v * tw.tanh(softplus(v))
+
+
+def softsign(v: Any) -> Any:
+    rest = 1 / (1 + abs(v))  # far out, the gradient of the plain quotient cancels
+    return tw.where(v > 1, 1 - rest, tw.where(v < -1, rest - 1, v * rest))
+
+
 _PLAIN = {"relu": relu, "tanh": tw.tanh, "sigmoid": sigmoid, "hard_sigmoid": hard_sigmoid}
 _WITH_ALPHA: dict[str, tuple[Callable[[Any, float], Any], float]] = {
     "relux": (relux, 6.0),

@@ -16,7 +16,7 @@ from tilewright.dsl.errors import Error, suggest
 from tilewright.dsl.expr import constant_value
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.handles import size_value
-from tilewright.dsl.index import Index
+from tilewright.dsl.index import Cond, Index
 from tilewright.dsl.recording import recording
 from tilewright.dsl.scalars import Scalar, as_scalar
 from tilewright.dsl.simplify import simplify_index
@@ -38,6 +38,13 @@ def settled(value: Scalar) -> Size:
 def known_of_sizes() -> Facts:
     """What the op being traced has required so far."""
     return Facts().assume(all_of(requirement.cond for requirement in recording().requirements))
+
+
+def proved(condition: Any) -> bool:
+    """Whether a condition on sizes follows from what is required of them so far."""
+    node = as_scalar(condition).node
+    known = constant_value(node)
+    return isinstance(node, Cond) and known_of_sizes().proves(node) if known is None else bool(known)
 
 
 def simplest(size: Size) -> Size:

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests.support import need
 
 try:
     import onnx
     import onnx.parser
+    import onnx.reference
 except ImportError:
     onnx = None
 
@@ -54,3 +56,15 @@ def onnx_runtime(model, *inputs):
 
 def noise(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def agrees(model, *inputs, run=None, atol=2e-5):
+    """With ONNX Runtime, in dtype, shape and value."""
+    op = tw.from_onnx(model)
+    got, want = run(op, *inputs) if run else op.reference(*inputs), onnx_runtime(model, *inputs)
+    for own, theirs in zip(got, want, strict=True) if isinstance(want, tuple) else [(got, want)]:
+        np.testing.assert_allclose(own, theirs, 2e-5, atol, strict=True)

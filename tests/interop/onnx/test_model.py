@@ -1,6 +1,7 @@
 """Importing ONNX models: names, symbolic sizes, shape arithmetic, refusals, and faults that other runtimes shipped."""
 
 import itertools
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tests.interop.onnx.models import needs_onnx, noise, one_node, onnx, onnx_runtime, parsed  # noqa: F401
+from tests.interop.onnx.models import ints, needs_onnx, noise, one_node, onnx, onnx_runtime, parsed  # noqa: F401
 from tests.running import Runner, assert_close, assert_same
 
 NAN, INF = np.nan, np.inf
@@ -22,10 +23,6 @@ def floats(values):
 
 def row(*values):
     return floats(values).reshape(1, 1, -1)
-
-
-def ints(*values):
-    return np.array(values, np.int64)
 
 
 def node(run, operator, x, *constants, **attributes):
@@ -235,7 +232,11 @@ def test_every_attribute_of_every_opset_has_the_default_of_its_schema():
                 if ours is None or ours.default != (ours.empty if described.required else pytest.approx(value)):
                     different.add(f"{operator}.{name}")
     refused = {"Constant.sparse_value", "Constant.value_string", "Constant.value_strings"}
-    assert different == refused | {"Dropout.ratio", "Dropout.seed"} | {"Softmax.axis", "LogSoftmax.axis"}
+    assert different == refused | {"Dropout.ratio", "Dropout.seed"} | {
+        "Softmax.axis",
+        "LogSoftmax.axis",
+        "GridSample.mode",
+    }
 
 
 def test_a_model_is_an_ordinary_op():
@@ -249,7 +250,12 @@ def test_a_model_is_an_ordinary_op():
 
 def test_arguments_are_checked_against_the_file():
     op = tw.from_onnx(parsed("g (float[N, 3] a, float[N, 3] b) => (float[N, 3] y) { y = Add(a, b) }"))
-    for a, message in (noise(2, 4), "takes"), (noise(3), "takes"), (noise(1, 3), "N = 1"), (np.ones((2, 3)), "float32"):
+    for a, message in (
+        (noise(2, 4), "takes"),
+        (noise(3), "takes"),
+        (noise(3, 3), "cannot broadcast"),
+        (np.ones((2, 3)), "float32"),
+    ):
         with pytest.raises(tw.Error, match=message):
             op(a, noise(2, 3))
 
@@ -262,7 +268,7 @@ def test_an_input_that_decides_a_shape_must_be_a_constant():
         tw.compile(op)
 
 
-def test_one_message_lists_every_unsupported_node():
+def test_one_message_counts_the_unsupported_nodes():
     model = parsed(
         """g (float[1, 1, 4, 4, 4] x) => (float[?] y) {
             [first] a = NonZero(x)
@@ -278,18 +284,28 @@ def test_one_message_lists_every_unsupported_node():
     with pytest.raises(tw.Error) as caught:
         tw.from_onnx(model)
     assert str(caught.value).splitlines()[1:] == [
-        "  NonZero 'first', 'second': an unsupported operator",
+        "  NonZero (2, from 'first' on), com.example.Relu 'theirs': an unsupported operator",
         "  Cast 'narrow': the element type float8e4m3fn",
         "  Relu 'odd': the attribute leak, which Relu-14 does not have",
         "  Pad 'border': the attribute mode='mirror'",
-        "  com.example.Relu 'theirs': an unsupported operator",
+        "To run a part of the model without these nodes, cut it out: tw.from_onnx(model, inputs=[...], outputs=[...])",
     ]
+
+
+@pytest.mark.parametrize("node", ["NonZero(x)", "Relu<leak{} = 1>(x)", "Reshape(x, n)", "Split<axis = 1{}>(x)"])
+def test_the_message_is_short_however_many_nodes_fail(node):
+    nodes = " ".join(f"y{d} = {node.format(d)}" for d in range(200))
+    names = ", ".join(f"y{d}" for d in range(200))
+    with pytest.raises(tw.Error) as caught:
+        tw.infer(tw.from_onnx(parsed(f"g (float[2] x, int64[1] n) => (float[?] y) {{ {nodes} y = Sum({names}) }}")))
+    assert len(caught.value.message) < 800 and re.search(r"\((200|194)\b", caught.value.message)
 
 
 @pytest.mark.parametrize(
     ("text", "opset", "message"),
     [
-        ("y = Clip<min = 0.0>(x)", 9, "opset 9"),
+        ("y = Gelu(x)", 9, "opset 9"),
+        ("y = Tile(x, x, x)", 1, "opset 1, which onnx cannot convert"),
         ("y = Relu(x)", 99, "opset 99"),
         ("y = Add(x, z)", 18, "its input 'z'"),
         ("y = Squeeze<axes = [0]>(x)", 13, "axes, which Squeeze-13 does not have"),

@@ -75,7 +75,11 @@ def check(batch, run):
         return [y for each in results for y in (each if isinstance(each, tuple) else (each,))]
 
     for got, (case, want) in zip(run(together, *arrays), wanted, strict=True):
-        np.testing.assert_allclose(got, want, case.rtol, case.atol, strict=True, err_msg=case.name)
+        assert got.dtype == want.dtype, case.name
+        rtol = case.rtol
+        if want.dtype.name == "bfloat16":  # as in onnx's own runner
+            got, want, rtol = got.astype("float32"), want.astype("float32"), max(rtol, 2**-6)
+        np.testing.assert_allclose(got, want, rtol, case.atol, strict=True, err_msg=case.name)
 
 
 def test_a_sample(run_cpu_first):
@@ -104,4 +108,4 @@ def test_the_page_lists_exactly_the_operators():
 
     section = PAGE.read_text("utf-8").split("## Operators")[1].split("\n## ")[0]
     listed = re.findall(r"^\| [^|]+ \| (.*) \|$", section, re.MULTILINE)[1:]
-    assert {name for cell in listed for name in cell.split(", ")} == set(TRANSLATIONS)
+    assert {name for cell in listed for name in cell.split(", ")} == {name.split(".")[-1] for name in TRANSLATIONS}

@@ -10,12 +10,13 @@ from typing import Any
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.dsl.dtypes import FLOAT64, is_float, working_dtype
+from tilewright.dsl.dtypes import FLOAT64, INT64, UINT64, is_float, working_dtype
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor, elementwise
 from tilewright.interop.onnx.known import fixed_number
-from tilewright.interop.onnx.table import Kind, translates
-from tilewright.ops._activations import elu, leaky_relu, relux, sigmoid
+from tilewright.interop.onnx.table import translates
+from tilewright.ops import _trigonometry
+from tilewright.ops._activations import elu, leaky_relu, mish, relux, sigmoid, softplus, softsign
 
 
 def divide(a: Any, b: Any) -> Any:
@@ -29,13 +30,13 @@ def _signs_differ(a: Any, b: Any) -> Any:
     return (a < 0) & (b > 0) | (a > 0) & (b < 0)
 
 
-def log_of_one_plus(v: Any) -> Any:
-    total = 1 + v  # the last factor below makes up for the digits of `v` that this sum loses
-    return tw.where(total == 1, v, tw.log(total) * (v / (total - 1)))
-
-
-def _softplus(v: Any) -> Any:
-    return tw.maximum(v, 0) + log_of_one_plus(tw.exp(-abs(v)))
+def _shifted(v: Any, amount: float) -> Any:
+    """`v + amount`, which for integers is exact and then cut toward zero."""
+    if is_float(v.dtype):
+        return v + amount
+    below = v.astype(INT64) + math.floor(amount)
+    negative = below < 0 if v.dtype.kind == "i" else False
+    return (tw.where(negative, below + 1, below) if amount % 1 else below).astype(v.dtype)
 
 
 def _of_one(function: Callable[[Any], Any]) -> Callable[[Tensor], Any]:
@@ -53,16 +54,17 @@ def _of_many(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 _OF_ONE: dict[str, Callable[[Any], Any]] = {
     "Abs": tw.abs, "Neg": operator.neg, "Not": operator.invert, "BitwiseNot": operator.invert,
     "Floor": tw.floor, "Ceil": tw.ceil, "Round": tw.rint, "Sqrt": tw.sqrt, "Reciprocal": lambda v: 1 / v,
-    "Exp": tw.exp, "Log": tw.log, "Erf": tw.erf, "Sin": tw.sin, "Cos": tw.cos, "Tanh": tw.tanh,
+    "Exp": tw.exp, "Log": tw.log,  "Sin": tw.sin, "Cos": tw.cos, "Tanh": tw.tanh,
+    "Erf": lambda v: tw.erf(v if is_float(v.dtype) else v.astype(FLOAT64)),
     "IsNaN": lambda v: v != v,
     "Sign": lambda v: tw.where(v != v, v, (v > 0).astype(v.dtype) - (v < 0).astype(v.dtype)),
 }  # fmt: skip
 _IN_STEPS: dict[str, Callable[[Any], Any]] = {
-    "Softplus": _softplus,
-    "Softsign": lambda v: v / (1 + abs(v)),
-    "Mish": lambda v: v * tw.tanh(_softplus(v)),
-    "Tan": lambda v: tw.sin(v) / tw.cos(v),
-}
+    "Softplus": softplus, "Softsign": softsign, "Mish": mish,
+    "Tan": _trigonometry.tan, "Asin": _trigonometry.arcsin, "Acos": _trigonometry.arccos, "Atan": _trigonometry.arctan,
+    "Sinh": _trigonometry.sinh, "Cosh": _trigonometry.cosh,
+    "Asinh": _trigonometry.arcsinh, "Acosh": _trigonometry.arccosh, "Atanh": _trigonometry.arctanh,
+}  # fmt: skip
 _OF_TWO: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": divide, "PRelu": leaky_relu,
     "And": operator.and_, "Or": operator.or_, "Xor": operator.xor,
@@ -73,13 +75,13 @@ _OF_TWO: dict[str, Callable[[Any, Any], Any]] = {
 for _name, _unary in (_OF_ONE | _IN_STEPS).items():
     translates(_name, widens=_name in _IN_STEPS)(_of_one(_unary))
 for _name, _binary in _OF_TWO.items():
-    translates(_name)(_of_two(_binary))
+    translates(_name, broadcasts=True)(_of_two(_binary))
 
-translates("Sum", widens=True)(_of_many(operator.add))
-translates("Mean", widens=True)(lambda first, *others: sum(others, first) / (1 + len(others)))
-translates("Max")(_of_many(tw.maximum))
-translates("Min")(_of_many(tw.minimum))
-translates("Where")(tw.where)
+translates("Sum", broadcasts=True, widens=True)(_of_many(operator.add))
+translates("Mean", broadcasts=True, widens=True)(lambda first, *others: sum(others, first) / (1 + len(others)))
+translates("Max", broadcasts=True)(_of_many(tw.maximum))
+translates("Min", broadcasts=True)(_of_many(tw.minimum))
+translates("Where", broadcasts=True)(tw.where)
 translates("Identity")(lambda x: x)
 translates("Relu")(lambda x: ops.relu(x))
 translates("Sigmoid")(lambda x: ops.sigmoid(x))
@@ -105,19 +107,18 @@ def _selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507
 
 @translates("Celu", widens=True)
 def _celu(x: Tensor, *, alpha: float = 1.0) -> Any:
-    return elementwise(lambda v: tw.where(v > 0, v, (tw.exp(v / alpha) - 1) * alpha), x)
+    return elementwise(lambda v: tw.where(v > 0, v, tw.expm1(v / alpha) * alpha), x)
 
 
 @translates("Gelu", widens=True, only={"approximate": ("none", "tanh")})
 def _gelu(x: Tensor, *, approximate: str = "none") -> Any:
-    if approximate == "none":
-        return ops.gelu(x)
-    return elementwise(lambda v: v * sigmoid(math.sqrt(8 / math.pi) * (v + 0.044715 * v * v * v)), x)
+    return ops.gelu(x, approximate=approximate)
 
 
 @translates("Shrink")
 def _shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
-    return elementwise(lambda v: tw.where(v < -lambd, v + bias, tw.where(v > lambd, v - bias, 0)).astype(x.dtype), x)
+    low, high = (-lambd, lambd) if is_float(x.dtype) else (math.ceil(-lambd), math.floor(lambd))
+    return elementwise(lambda v: tw.where(v < low, _shifted(v, bias), tw.where(v > high, _shifted(v, -bias), 0)), x)
 
 
 @translates("IsInf")
@@ -130,32 +131,36 @@ def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> A
     return tw.clip(x, low, high)
 
 
-@translates("Pow")
+@translates("Pow", broadcasts=True)
 def _power(x: Tensor, y: Tensor) -> Any:
     exponent = fixed_number(y)
     if exponent in (1, 2, 3, 4) and y.ndim <= x.ndim:
-        return functools.reduce(operator.mul, [x.astype(working_dtype(x.dtype))] * int(exponent)).astype(x.dtype)
-    dtype = working_dtype(x.dtype) if is_float(x.dtype) else FLOAT64
+        return functools.reduce(operator.mul, [x.astype(working_dtype(x.dtype))] * int(exponent))
 
     def element(base: Any, power: Any) -> Any:
-        power = power.astype(dtype)
-        result = base.astype(dtype) ** power
-        if not is_float(x.dtype):  # a whole result must not be cut to the integer below it
-            result = tw.where((power >= 0) & (power == tw.floor(power)), tw.rint(result), result)
-        return result.astype(x.dtype)
+        if is_float(x.dtype):
+            return (base.astype(working_dtype(x.dtype)) ** power).astype(x.dtype)
+        whole = power.astype(INT64)
+        if power.dtype == UINT64:  # past 63 bits, the powers of an odd base repeat and those of an even one are 0
+            whole = tw.where(whole < 0, whole & (2**62 - 1) | 2**62, whole)
+        exact = (base.astype(INT64) ** whole).astype(x.dtype)
+        if not is_float(y.dtype):
+            return exact
+        return tw.where(power == tw.floor(power), exact, (base.astype(FLOAT64) ** power).astype(x.dtype))
 
     return elementwise(element, x, y)
 
 
-def _no_floats(first: Kind) -> str | None:
-    return "a remainder of floats" if first.dtype is not None and is_float(first.dtype) else None
+def _truncated_remainder(a: Any, b: Any) -> Any:
+    """It has the sign of `a`."""
+    if not is_float(a.dtype):
+        return a - divide(a, b) * b
+    return tw.where(a < 0, -(-a % abs(b)), a % abs(b))
 
 
-@translates("Mod", refuses=_no_floats)
+@translates("Mod", broadcasts=True, only={"fmod": (0, 1)})
 def _remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Any:
-    if refusal := _no_floats(Kind(a.dtype)):
-        raise Error(refusal)
-    return elementwise(lambda u, v: u - divide(u, v) * v, a, b) if fmod else a % b
+    return elementwise(_truncated_remainder, a, b) if fmod else a % b
 
 
 @translates("Dropout", known=("training_mode",), results=2)

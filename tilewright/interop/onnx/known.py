@@ -33,7 +33,7 @@ from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reference import evaluate_arrays
 from tilewright.dsl.scalars import Scalar, binary
 from tilewright.dsl.simplify import simplify_cond
-from tilewright.dsl.tensors import Compute, Constant, Input
+from tilewright.dsl.tensors import Compute, Constant, Input, expressions, topological
 from tilewright.ops._attributes import known_of_sizes, simple_fraction, simplest
 
 _MOST_ELEMENTS = 4096
@@ -44,6 +44,10 @@ class _Ratio(NamedTuple):
 
     top: Index
     bottom: int = 1
+
+
+class NotKnown(Error):
+    """A value that decides a shape depends on data, or on sizes in a way that cannot be followed."""
 
 
 class _Unknown(Exception):
@@ -98,6 +102,7 @@ class Evaluator:
 
     def __init__(self) -> None:
         self._values: dict[Expr, Any] = {}
+        self._arrays: dict[Array, Any] = {}
 
     def elements(self, tensor: Tensor, name: str) -> list[Any]:
         """In row-major order: numbers, and scalars for integers that depend on symbolic sizes."""
@@ -109,17 +114,30 @@ class Evaluator:
             if array.dtype.kind not in "iu" and any(isinstance(value, _Ratio | Cond) for value in values):
                 raise _Unknown("on symbolic sizes: compile with fixed sizes")
         except _Unknown as cause:
-            raise Error(f"{name!r} must be known when compiling, but depends {cause}") from None
+            raise NotKnown(f"{name!r} must be known when compiling, but depends {cause}") from None
         return [simplest(Scalar(value.top, True)) if isinstance(value, _Ratio) else value for value in values]
 
     def _element(self, array: Array, at: tuple[Any, ...]) -> Any:
         if isinstance(array, Input):
             raise _Unknown(f"on the values of the input {array.name}: pass that as a tw.const")
-        if not all(isinstance(position, int) for position in at) or not isinstance(array, Constant | Compute):
-            raise _Unknown("on a scatter or on a symbolic position")
+        if not all(isinstance(position, int) for position in at):
+            raise _Unknown("on a symbolic position")
         if isinstance(array, Constant):
             return array.data[at].item()
+        if not isinstance(array, Compute):
+            return self._whole(array)[at].item()
         return self._value(substitute(array.body, {a.var: as_index(i) for a, i in zip(array.axes, at, strict=True)}))
+
+    def _whole(self, array: Array) -> Any:
+        """A scatter or a scan has no formula for one element."""
+        if array not in self._arrays:
+            for each in topological([array]):
+                if isinstance(each, Input):
+                    raise _Unknown(f"on the values of the input {each.name}: pass that as a tw.const")
+                if any(var.is_size for part in (*each.shape, *expressions(each)) for var in part.variables):
+                    raise _Unknown("on a scatter or a scan of symbolic sizes: compile with fixed sizes")
+            self._arrays[array] = evaluate_arrays([array])[0]
+        return self._arrays[array]
 
     def _value(self, node: Expr) -> Any:
         if node not in self._values:

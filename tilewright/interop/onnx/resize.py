@@ -49,18 +49,21 @@ def _resize(
     x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *, antialias: int = 0, axes: Any = None,
     coordinate_transformation_mode: str = "half_pixel", cubic_coeff_a: float = -0.75, exclude_outside: int = 0,
     extrapolation_value: float = 0.0, keep_aspect_ratio_policy: str = "stretch", mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
+    nearest_mode: str = "round_prefer_floor", opset: int,
 ) -> Any:  # fmt: skip
+    if opset < 11:  # what Upsample and the first Resize meant, which onnx's converter does not spell out
+        coordinate_transformation_mode = "asymmetric"
     along, crops = axis_numbers(axes or range(x.ndim), x.ndim), coordinate_transformation_mode == "tf_crop_and_resize"
     ends = list(map(_fraction, roi if crops and roi else [0] * len(along) + [1] * len(along)))
     regions = list(zip(ends[: len(along)], ends[len(along) :], strict=True))
     spans = [high - low for low, high in regions]
     stretches = _stretches([x.shape[d] for d in along], scales, sizes, keep_aspect_ratio_policy, spans)
-    how = Filter(mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside)
     blended = working_dtype(x.dtype) if is_float(x.dtype) else FLOAT32 if x.dtype.itemsize < 4 else FLOAT64
     result = x if mode == "nearest" else x.astype(blended)
     for d, stretch, region in sorted(zip(along, stretches, regions, strict=True), key=lambda each: -each[0]):
         if not (surely(stretch.up == stretch.down) and region == (Fraction(0), Fraction(1))):
             line = cropped(stretch, *region) if crops else LINES[coordinate_transformation_mode](stretch)
+            rounding = nearest_mode if opset >= 11 else "ceil" if surely(stretch.up < stretch.down) else "floor"
+            how = Filter(mode, rounding, cubic_coeff_a, antialias, exclude_outside)
             result = resampled(result, d, stretch, line, how, extrapolation_value if crops else None)
     return (result if result.dtype == x.dtype or is_float(x.dtype) else tw.rint(result)).astype(x.dtype)

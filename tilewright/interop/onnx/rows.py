@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.dsl.dtypes import FLOAT64, INT64, is_float
+from tilewright.dsl.dtypes import FLOAT64, INT64, is_float, promote
 from tilewright.dsl.handles import Tensor, elementwise
-from tilewright.interop.onnx.elementwise import divide, log_of_one_plus
-from tilewright.interop.onnx.shapes import squeeze
+from tilewright.interop.onnx.broadcasting import broadcast, stretched
+from tilewright.interop.onnx.elementwise import divide
+from tilewright.interop.onnx.integers import integer_product
+from tilewright.interop.onnx.shapes import squeeze, transpose
 from tilewright.interop.onnx.table import translates
 from tilewright.ops._attributes import axis_number, axis_numbers, whole
 from tilewright.ops._layouts import Formula, alike, swapped
+from tilewright.ops._reductions import Peak, reduced, scaled_norm
 
 Reduction = Callable[[Tensor, Sequence[int]], Any]  # keeps the reduced axes, with size 1
 
 
-def _reduce(reduction: Formula, x: Tensor, axes: Sequence[int]) -> Tensor:
-    def element(*at: Any) -> Any:
-        def term(*r: Any) -> Any:
-            return x[swapped(at, dict(zip(axes, r, strict=True)))]
-
-        return reduction(term, [x.shape[d] for d in axes], where=lambda *r: True) if axes else term()
-
-    return alike(x, swapped(x.shape, dict.fromkeys(axes, 1)), element)
-
-
 def _sum(x: Tensor, axes: Sequence[int]) -> Any:
-    return _reduce(tw.sum, x, axes)
+    return reduced(tw.sum, x, axes)
 
 
 def _mean(x: Tensor, axes: Sequence[int]) -> Any:
@@ -43,22 +37,24 @@ def _real(x: Tensor) -> Any:
     return x if is_float(x.dtype) else x.astype(FLOAT64)
 
 
-def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Any:
-    peak = elementwise(lambda v: tw.where(abs(v) < math.inf, v, 0), _reduce(tw.max, _real(x), axes))
-    return tw.log(_sum(tw.exp(_real(x) - peak), axes)) + peak
+def _norm(x: Tensor, axes: Sequence[int], p: int) -> Any:
+    if whole("p", p, 1) == 1:
+        return _sum(abs(x), axes)
+    unit, norm = scaled_norm(_real(x), axes, p)
+    return norm * unit
 
 
 _REDUCTIONS: dict[str, Reduction] = {
     "Sum": _sum,
     "Mean": _mean,
-    "Max": lambda x, axes: _reduce(tw.max, x, axes),
-    "Min": lambda x, axes: _reduce(tw.min, x, axes),
-    "Prod": lambda x, axes: _reduce(tw.prod, x, axes),
+    "Max": lambda x, axes: reduced(tw.max, x, axes),
+    "Min": lambda x, axes: reduced(tw.min, x, axes),
+    "Prod": lambda x, axes: reduced(tw.prod, x, axes),
     "SumSquare": lambda x, axes: _sum(x * x, axes),
     "L1": lambda x, axes: _sum(abs(x), axes),
-    "L2": lambda x, axes: tw.sqrt(_sum(_real(x) ** 2, axes)),
+    "L2": lambda x, axes: _norm(x, axes, 2),
     "LogSum": lambda x, axes: tw.log(_sum(_real(x), axes)),
-    "LogSumExp": _log_sum_exp,
+    "LogSumExp": lambda x, axes: Peak(_real(x), axes).log_sum() if axes else x,
 }
 
 
@@ -92,12 +88,8 @@ for _name, _reduction in _REDUCTIONS.items():
 translates("ArgMax")(_locating(tw.argmax))
 translates("ArgMin")(_locating(tw.argmin))
 translates("GlobalAveragePool", widens=True)(lambda x: _mean(x, range(2, x.ndim)))
-translates("GlobalMaxPool")(lambda x: _reduce(tw.max, x, range(2, x.ndim)))
-translates("MatMul")(lambda a, b: ops.matmul(a, b))
-
-
-def _norm(x: Tensor, axes: Sequence[int], p: int) -> Any:
-    return _sum(abs(x) ** whole("p", p, 1), axes) ** (1 / p)
+translates("Einsum", widens=True)(lambda *operands, equation: tw.einsum(equation, *operands))
+translates("GlobalMaxPool")(lambda x: reduced(tw.max, x, range(2, x.ndim)))
 
 
 translates("GlobalLpPool", widens=True)(lambda x, *, p=2: _norm(x, range(2, x.ndim), p))
@@ -105,7 +97,8 @@ translates("GlobalLpPool", widens=True)(lambda x, *, p=2: _norm(x, range(2, x.nd
 
 @translates("LpNormalization", widens=True)
 def _lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Any:
-    return elementwise(lambda v, norm: tw.where(norm == 0, 0, v / norm), x, _norm(x, axis_numbers([axis], x.ndim), p))
+    unit, norm = scaled_norm(x, axis_numbers([axis], x.ndim), whole("p", p, 1))
+    return elementwise(lambda v, u, n: tw.where(n == 0, 0, v / u / n), x, unit, norm)
 
 
 def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> range:
@@ -125,11 +118,17 @@ def _softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Any:
 
 @translates("LogSoftmax", widens=True)
 def _log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Any:
-    axes = _softmax_axes(x, axis, opset)
-    shifted = x - _reduce(tw.max, x, axes)
-    # The maximum's own 1 is left out of the sum, or a probability close to 1 would get a logarithm of exactly 0.
-    others = _sum(elementwise(lambda v: tw.where(v == 0, 0, tw.exp(v)), shifted), axes)
-    return shifted - elementwise(log_of_one_plus, others + (_sum(shifted == 0, axes) - 1).astype(x.dtype))
+    return Peak(x, _softmax_axes(x, axis, opset)).log_shares()
+
+
+@translates("MatMul")
+def _matmul(a: Tensor, b: Tensor) -> Any:
+    def product(a: Tensor, b: Tensor) -> Any:
+        return ops.matmul(*broadcast([a, b], kept=2))
+
+    channels = b.ndim - 1 if b.ndim > 1 else None
+    real = integer_product(product, a, b, a.shape[-1], (channels, -1)) if a.ndim else None
+    return product(a, b) if real is None else real
 
 
 @translates("Gemm", widens=True)
@@ -138,13 +137,17 @@ def _gemm(
 ) -> Any:
     tw.require(b.ndim == 2, f"B must be a matrix, but has shape {b.shape}")
     if transA and a.ndim > 1:
-        a = ops.transpose(a, axes=[*range(a.ndim - 2), -1, -2])
+        a = transpose(a, perm=[*range(a.ndim - 2), -1, -2])
 
     def scaled(x: Tensor, factor: float) -> Any:
-        return x if factor == 1 else x * int(factor) if factor % 1 == 0 and x.dtype.kind == "i" else _real(x) * factor
+        if factor == 1:
+            return x
+        if not is_float(x.dtype) and factor % 1 == 0:
+            return x * int(factor) if factor >= 0 else -(x * int(-factor))
+        return _real(x) * factor
 
-    product = scaled(ops.matmul(a, ops.transpose(b) if transB else b), alpha)
-    return (product if c is None or beta == 0 else product + scaled(c, beta)).astype(a.dtype)
+    product = scaled(_matmul(a, transpose(b) if transB else b), alpha)
+    return product if c is None or beta == 0 else product + scaled(stretched(c, product.shape), beta)
 
 
 def _per_channel(x: Tensor, formula: Formula, *vectors: Tensor) -> Tensor:
@@ -159,6 +162,7 @@ def _batch_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float = 1e-5,
     momentum: float = 0.9, training_mode: int = 0,
 ) -> Any:  # fmt: skip
+    x = x.astype(functools.reduce(promote, [each.dtype for each in (x, scale, bias, mean, variance)]))
     gain = scale.astype(x.dtype) / tw.sqrt(variance.astype(x.dtype) + epsilon)
     if x.ndim == 1:
         return (x - mean) * gain + bias
@@ -194,13 +198,18 @@ def _layer_normalization(
     stash_type: int = 1,
     outputs: int,
 ) -> Any:
-    scaled = ops.layer_norm(x, axis=axis, eps=epsilon) * scale
-    result = scaled if bias is None else scaled + bias
+    scaled = ops.layer_norm(x, axis=axis, eps=epsilon) * stretched(scale, x.shape)
+    result = scaled if bias is None else scaled + stretched(bias, x.shape)
     if outputs == 1:
         return result
     axes = range(axis % x.ndim, x.ndim)
     mean = _mean(x, axes)
     return result, mean.astype("float32"), (1 / tw.sqrt(_mean((x - mean) ** 2, axes) + epsilon)).astype("float32")
+
+
+@translates("RMSNormalization", only={"stash_type": (1,)}, widens=True)
+def _rms_normalization(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Any:
+    return ops.rms_norm(x, axis=axis, eps=epsilon) * stretched(scale, x.shape)
 
 
 @translates("LRN", widens=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tilewright.dsl.dtypes import INT64, is_float, working_dtype
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
 from tilewright.dsl.limits import MAX_EXTENT
+from tilewright.interop.onnx.broadcasting import common_size, stretched
+from tilewright.interop.onnx.integers import Dequantised
 from tilewright.interop.onnx.known import fixed_number
 from tilewright.interop.onnx.table import translates
 from tilewright.ops._attributes import Size, axis_number, axis_numbers, simplest, surely, whole
@@ -37,8 +40,18 @@ def _listed(sizes: Sequence[Size]) -> Tensor:
 translates("Shape")(lambda x, *, start=0, end=None: _listed(x.shape[start:end]))
 translates("Size")(lambda x: ops.reshape(_listed([math.prod(x.shape)]), shape=()))
 translates("Concat")(lambda *parts, axis: ops.concat(*parts, axis=axis))
-translates("Transpose")(lambda x, *, perm=None: ops.transpose(x, axes=perm))
-translates("Unsqueeze", known=("axes",))(lambda x, axes: with_unit_axes(x, axis_numbers(axes, x.ndim + len(axes))))
+translates("Unsqueeze", moves=True, known=("axes",))(
+    lambda x, axes: with_unit_axes(x, axis_numbers(axes, x.ndim + len(axes)))
+)
+
+
+@translates("Transpose")
+def transpose(x: Tensor, *, perm: Any = None) -> Any:
+    if not isinstance(x, Dequantised):
+        return ops.transpose(x, axes=perm)
+    values, axis = ops.transpose(x.stored.values, axes=perm), x.stored.axis
+    order = axis_numbers(range(x.ndim)[::-1] if perm is None else perm, x.ndim)
+    return replace(x.stored, values=values, axis=None if axis is None else order.index(axis)).real(x.dtype)
 
 
 @translates("Constant")
@@ -72,19 +85,19 @@ def _range(start: Any, limit: Any, delta: Any, *, dtype: Any, stash_type: int = 
     return tw.compute(simplest(tw.maximum(-((first - end) // step), 0)), lambda i: (first + i * step).astype(dtype))
 
 
-@translates("Reshape", known=("shape",))
+@translates("Reshape", moves=True, known=("shape",))
 def _reshape(x: Tensor, shape: list[Size], *, allowzero: int = 0) -> Any:
     sizes = [x.shape[d] if surely(size == 0) and not allowzero else size for d, size in enumerate(shape)]
     return ops.reshape(x, shape=sizes)
 
 
-@translates("Flatten")
+@translates("Flatten", moves=True)
 def _flatten(x: Tensor, *, axis: int = 1) -> Any:
     cut = axis if axis == x.ndim else axis_number("axis", axis, x.ndim)
     return ops.reshape(x, shape=(math.prod(x.shape[:cut]), math.prod(x.shape[cut:])))
 
 
-@translates("Squeeze", known=("axes",))
+@translates("Squeeze", moves=True, known=("axes",))
 def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     gone = [d for d, size in enumerate(x.shape) if surely(size == 1)] if axes is None else axis_numbers(axes, x.ndim)
     kept = [d for d in range(x.ndim) if d not in gone]
@@ -98,17 +111,21 @@ def squeeze(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     )
 
 
-@translates("Expand", known=("shape",))
+@translates("Expand", moves=True, known=("shape",))
 def _expand(x: Tensor, shape: list[Size]) -> Tensor:
     rank = max(x.ndim, len(shape))
     own, wanted = ([1] * (rank - len(each)) + list(each) for each in (x.shape, shape))
-    for a, b in zip(own, wanted, strict=True):
-        tw.require(surely(a == 1) or surely(b == 1) or a == b, f"shape {x.shape} does not broadcast to {tuple(shape)}")
-    sizes = [b if surely(a == 1) else a for a, b in zip(own, wanted, strict=True)]
+    sizes = [common_size(pair) for pair in zip(own, wanted, strict=True)]
+    x = stretched(x, sizes)
+    own = [1] * (rank - x.ndim) + list(x.shape)
+    message = f"shape {x.shape} does not broadcast to {tuple(shape)}"
+    for a, b, size in zip(own, wanted, sizes, strict=True):
+        tw.require(surely(a == 1) or a == size, message)
+        tw.require((b == 1) | (b == size), message)
     return tw.compute(sizes, lambda *at: x[[0 if surely(own[d] == 1) else at[d] for d in range(rank - x.ndim, rank)]])
 
 
-@translates("Tile", known=("repeats",))
+@translates("Tile", moves=True, known=("repeats",))
 def _tile(x: Tensor, repeats: list[Size]) -> Tensor:
     shape = [size * count for size, count in zip(x.shape, repeats, strict=True)]
     return alike(x, shape, lambda *at: x.get([i % size for i, size in zip(at, x.shape, strict=True)], zero_of(x)))
@@ -129,7 +146,7 @@ def _bound(given: Size, size: Size, low: Size, high: Size) -> Size:
     return simplest(tw.clip(tw.where(given < 0, given + size, given), low, high))
 
 
-@translates("Slice", known=("starts", "ends", "axes", "steps"))
+@translates("Slice", moves=True, known=("starts", "ends", "axes", "steps"))
 def _slice(x: Tensor, starts: list[Size], ends: list[Size], axes: Any = None, steps: Any = None) -> Tensor:
     runs = {}
     along = axis_numbers(axes or range(len(starts)), x.ndim)
@@ -142,7 +159,7 @@ def _slice(x: Tensor, starts: list[Size], ends: list[Size], axes: Any = None, st
     return _strided(x, runs)
 
 
-@translates("Split", known=("split",), results=None)
+@translates("Split", moves=True, known=("split",), results=None)
 def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int) -> Any:
     d = axis_number("axis", axis, x.ndim)
     size, count = x.shape[d], num_outputs or outputs
@@ -159,30 +176,18 @@ def _pad(x: Tensor, pads: list[Size], value: Any = None, axes: Any = None, *, mo
     given = dict(zip(along, zip(pads[: len(along)], pads[len(along) :], strict=True), strict=True))
     widths = swapped([(0, 0)] * x.ndim, given)
     if mode != "constant":  # the border is made of what cropping leaves
-        cropped = ops.pad(x, padding=[[min(side, 0) for side in width] for width in widths])
-        return ops.pad(cropped, padding=[[max(side, 0) for side in width] for width in widths], mode=mode)
-    fill = zero_of(x) if value is None or 0 in value.shape else value[(0,) * value.ndim]
+        cropped = ops.pad(x, padding=[[simplest(tw.minimum(side, 0)) for side in width] for width in widths])
+        return ops.pad(
+            cropped, padding=[[simplest(tw.maximum(side, 0)) for side in width] for width in widths], mode=mode
+        )
+    fill = zero_of(x) if value is None or 0 in value.shape else value[(0,) * value.ndim].astype(x.dtype)
     if value is not None and fixed_number(value) is not None:
         fill = x.dtype.type(fixed_number(value))
     shape = [simplest(size + before + after) for size, (before, after) in zip(x.shape, widths, strict=True)]
     return alike(x, shape, lambda *at: x.get([i - before for i, (before, _) in zip(at, widths, strict=True)], fill))
 
 
-@translates("Gather")
-def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    d = axis_number("axis", axis, x.ndim)
-    size, fixed, end = x.shape[d], fixed_number(indices), d + indices.ndim
-    if fixed is not None:
-        tw.require((fixed >= -size) & (fixed < size), f"the index {fixed} lies outside an axis of size {size}")
-
-    def element(*at: Any) -> Any:
-        index = indices[at[d:end]].astype(INT64) if fixed is None else fixed
-        return x[(*at[:d], tw.where(index < 0, index + size, index), *at[end:])]
-
-    return tw.compute((*x.shape[:d], *indices.shape, *x.shape[d + 1 :]), element)
-
-
-@translates("DepthToSpace", only={"mode": ("DCR", "CRD")})
+@translates("DepthToSpace", moves=True, only={"mode": ("DCR", "CRD")})
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
     if mode == "CRD":
         return ops.pixel_shuffle(x, scale=blocksize)
@@ -193,7 +198,7 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
     return alike(x, shape, lambda n, c, i, j: x[n, (i % b * b + j % b) * depth + c, i // b, j // b])
 
 
-@translates("SpaceToDepth", only={"mode": ("DCR", "CRD")})
+@translates("SpaceToDepth", moves=True, only={"mode": ("DCR", "CRD")})
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (batch, channels, height, width), b = x.shape, whole("blocksize", blocksize, 1)
     tw.require((height % b == 0) & (width % b == 0), f"blocksize={b} does not divide {height} and {width}")

@@ -26,13 +26,19 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class Translation:
-    """Parameters `opset`, `outputs` and `dtype` get the opset, the number of results, and the first input's dtype."""
+    """Four parameters are filled in, where the function has them.
+
+    `opset` is that of the file, `outputs` the number of results, `dtype` that of the first input, and `evaluator` finds
+    the elements of tensors that are known when compiling.
+    """
 
     function: Callable[..., Any]
     known: Collection[str] = ()  # inputs that decide shapes, which arrive as flat lists of numbers and sizes
     only: Mapping[str, Collection[Any]] = field(default_factory=dict)  # the values of attributes that are supported
     refuses: Callable[[Kind], str | None] = lambda first: None  # why a first input of this kind is not supported
-    widens: bool = False  # float16 is computed with in float32, and rounded once
+    widens: bool = False  # 16-bit floats are computed with in float32, and rounded once
+    broadcasts: bool = False  # all its inputs, with each other
+    moves: bool = False  # its results are elements of the first input, which may therefore stay quantised
     results: int | None = 1  # the most that a node may have
 
     @cached_property
@@ -42,15 +48,8 @@ class Translation:
     def is_known(self, position: int) -> bool:
         return any(name in self.known for name in list(self.signature.parameters)[position : position + 1])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _translation_of, (next(operator for operator, each in TRANSLATIONS.items() if each is self),)
-
 
 TRANSLATIONS: dict[str, Translation] = {}
-
-
-def _translation_of(operator: str) -> Translation:
-    return TRANSLATIONS[operator]
 
 
 def translates(operator: str, **settings: Any) -> Callable[[Function], Function]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from tilewright import ops
 from tilewright.dsl.dtypes import INT64
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
+from tilewright.interop.onnx.integers import Dequantised, along, integer_product
+from tilewright.interop.onnx.known import fixed_number
 from tilewright.interop.onnx.table import Kind, translates
 from tilewright.ops._attributes import Size, simplest, whole
 from tilewright.ops._layouts import Layout, alike
@@ -20,7 +23,7 @@ from tilewright.ops._numbers import zero_of
 from tilewright.ops._pooling import window_argmax, window_max, window_sum
 from tilewright.ops._windows import Slide, Window
 
-_AUTO_PAD = {"auto_pad": ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")}
+AUTO_PAD = {"auto_pad": ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
 
 def _per_axis(name: str, given: Any, count: int, least: int) -> list[int]:
@@ -51,25 +54,38 @@ def _counted(slide: Slide, auto_pad: str, ceil_mode: int = 0) -> Slide:
     return replace(slide, count=simplest(slide.count - tw.where(starts_outside, 1, 0))) if ceil_mode else slide
 
 
-def _at_most_three_axes(first: Kind) -> str | None:
+def at_most_three_axes(first: Kind) -> str | None:
     axes = 2 if first.rank is None else first.rank - 2
     return None if axes in (1, 2, 3) else f"{axes} spatial axes (1 to 3 are supported)"
 
 
 def _by_rank(choices: Sequence[tw.Op], x: Tensor, w: Tensor, bias: Any, slides: list[Slide], **attributes: Any) -> Any:
-    if refusal := _at_most_three_axes(Kind(rank=x.ndim)):
+    if refusal := at_most_three_axes(Kind(rank=x.ndim)):
         raise Error(refusal)
     attributes.update(stride=[slide.stride for slide in slides], dilation=[slide.dilation for slide in slides])
     padding = [slide.before for slide in slides] + [slide.after for slide in slides]
     return choices[len(slides) - 1](x, w, bias, padding=padding, **attributes)
 
 
-@translates("Conv", only=_AUTO_PAD, refuses=_at_most_three_axes)
-def _conv(
+def _with_bias(product: Any, x: Tensor, w: Tensor, bias: Any, depth: Size, channel_axis: int | None) -> Any:
+    """`product(x, w, bias)`, as a sum of integers if that is what `x` and `w` stand for."""
+    real = integer_product(product, x, w, depth, (channel_axis, 1))
+    if real is None:
+        return product(x, w, bias)
+    return real if bias is None else real + along(bias, 1, real.ndim)
+
+
+@translates("Conv", only=AUTO_PAD, refuses=at_most_three_axes)
+def conv(
     x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
     kernel_shape: Any = None, pads: Any = None, strides: Any = None,
 ) -> Any:  # fmt: skip
     slides = [_counted(each, auto_pad) for each in _bare(x.shape[2:], w.shape[2:], strides, dilations, pads)]
+    product = functools.partial(_convolved, slides=slides, group=group)
+    return _with_bias(product, x, w, bias, math.prod(w.shape[1:]), 0)
+
+
+def _convolved(x: Tensor, w: Tensor, bias: Any = None, *, slides: list[Slide], group: int) -> Any:
     if not all(isinstance(slide.before, int) and isinstance(slide.after, int) for slide in slides):
         source, spans = x, [(slide.count - 1) * slide.stride + slide.span for slide in slides]
         shifts = [0, 0, *[slide.before for slide in slides]]
@@ -80,7 +96,7 @@ def _conv(
     return _by_rank((ops.conv1d, ops.conv2d, ops.conv3d), x, w, bias, slides, groups=group)
 
 
-@translates("ConvTranspose", only=_AUTO_PAD, refuses=_at_most_three_axes)
+@translates("ConvTranspose", only=AUTO_PAD, refuses=at_most_three_axes)
 def _conv_transpose(
     x: Tensor, w: Tensor, bias: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
     kernel_shape: Any = None, output_padding: Any = None, output_shape: Any = None, pads: Any = None,
@@ -98,19 +114,31 @@ def _conv_transpose(
         if not isinstance(after, int):
             raise Error("output_shape needs an input of fixed size")
         slides[d], extras[d] = replace(slide, after=max(after, 0)), max(-after, 0)
-    return _by_rank((ops.deconv1d, ops.deconv2d, ops.deconv3d), x, w, bias, slides, groups=group, output_padding=extras)
+
+    def product(x: Tensor, w: Tensor, bias: Any = None) -> Any:
+        choices = ops.deconv1d, ops.deconv2d, ops.deconv3d
+        return _by_rank(choices, x, w, bias, slides, groups=group, output_padding=extras)
+
+    return _with_bias(product, x, w, bias, w.shape[0] * math.prod(w.shape[2:]), 1 if group == 1 else None)
 
 
 def _pooling(x: Tensor, kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str, ceil: int) -> Window:
     return Window([_counted(each, auto_pad, ceil) for each in _bare(x.shape[2:], kernel, strides, dilations, pads)])
 
 
-@translates("MaxPool", only=_AUTO_PAD, results=2)
+@translates("MaxPool", only=AUTO_PAD, results=2)
 def _max_pool(
     x: Tensor, *, auto_pad: str = "NOTSET", ceil_mode: int = 0, dilations: Any = None, kernel_shape: Any,
     pads: Any = None, storage_order: int = 0, strides: Any = None, outputs: int,
 ) -> Any:  # fmt: skip
     window, image = _pooling(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), Layout.channels_first(x)
+    if (
+        outputs == 1
+        and isinstance(x, Dequantised)
+        and x.stored.axis is None
+        and (fixed_number(x.stored.scale) or 0) > 0
+    ):
+        return replace(x.stored, values=window_max(x.stored.values, image, window)).real(x.dtype)
     values = window_max(x, image, window)
     if outputs == 1:
         return values
@@ -126,7 +154,7 @@ def _max_pool(
     return values, alike(x, values.shape, position)
 
 
-@translates("AveragePool", only=_AUTO_PAD, widens=True)
+@translates("AveragePool", only=AUTO_PAD, widens=True)
 def _average_pool(
     x: Tensor, *, auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0, dilations: Any = None,
     kernel_shape: Any, pads: Any = None, strides: Any = None,
