@@ -120,7 +120,7 @@ class _GradientOp(Op):
         self.__doc__ = f"The gradient of {forward.__name__}."
         self._forward, self._wrt = forward, definition._wrt
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return functools.partial(grad, wrt=self._wrt), (self._forward,)
 
 

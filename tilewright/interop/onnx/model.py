@@ -64,7 +64,7 @@ class Model(Op):
             for key in (position, alias, *([] if name in RESERVED_NAMES else [name]))
         }
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return Model, (self._network,)
 
     def _fixed(self, key: int | str, given: Any) -> Any:
