@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,11 +37,8 @@ class _ByName(Mapping[str, DType]):
     """bfloat16 comes from ml_dtypes, which takes a second to import. So it has no constant: see `is_bfloat16`."""
 
     def __getitem__(self, name: str) -> DType:
-        if name != "bfloat16":
-            return _NUMPYS[name]
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16) if name == "bfloat16" else _NUMPYS[name]
+        return dtype
 
     def __iter__(self) -> Iterator[str]:
         return iter([*_NUMPYS, "bfloat16"])
@@ -106,12 +104,7 @@ class FloatLimits(NamedTuple):
 @functools.cache
 def float_limits(dtype: DType) -> FloatLimits:
     """In place of `np.finfo`, which knows bfloat16 only in recent versions."""
-    if is_bfloat16(dtype):
-        import ml_dtypes
-
-        limits: Any = ml_dtypes.finfo(dtype)
-    else:
-        limits = np.finfo(dtype)
+    limits = importlib.import_module("ml_dtypes").finfo(dtype) if is_bfloat16(dtype) else np.finfo(dtype)
     return FloatLimits(*[float(getattr(limits, name)) for name in FloatLimits._fields])
 
 

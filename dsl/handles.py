@@ -310,7 +310,7 @@ def _contract(plan: Callable[[list[views.Source]], list[Step]], *operands: Any) 
     dtype = totals.product_dtype([x._at([ZERO] * x.ndim) for x in tensors])
     for step in steps:
         factors = [tensors[number]._at(position) for number, position in step.factors]
-        tensors.append(compute_stage(step.axes, totals.sum_of_products(factors, step.over, dtype, step is steps[-1])))
+        tensors.append(shorthand_stage(step.axes, totals.sum_of_products(factors, step.over, dtype, step is steps[-1])))
     return tensors[-1]
 
 

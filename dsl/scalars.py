@@ -200,11 +200,17 @@ def as_term(value: Scalar, asked: Any = None) -> Expr:
     return convert(value, FLOAT64 if asked is not None and as_dtype(asked) == FLOAT64 else weak_float())
 
 
+def _is_plain_choice(value: Scalar) -> bool:
+    """Whether `value * 0.1` counts as `where(value, 0.1, 0)`. A loaded mask does only in an op that works in float64:
+    elsewhere its product is float32, also beside float16."""
+    return value.dtype == BOOL and (weak_float() == FLOAT64 or not reads(value.node))
+
+
 def _settled(dtype: DType, *operands: Scalar) -> tuple[DType, bool]:
     """What to compute in, where promotion gives `dtype`, and whether the result is weak."""
     if not is_float(dtype):
         return dtype, is_integer(dtype) and all(value.weak for value in operands)
-    weak = all(value.weak or value.dtype == BOOL and not reads(value.node) for value in operands)
+    weak = all(value.weak or _is_plain_choice(value) for value in operands)
     return (weak_float(), True) if weak and any(value.weak for value in operands) else (dtype, False)
 
 

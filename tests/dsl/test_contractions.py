@@ -86,15 +86,18 @@ def attention(q, k, v):
     return weights @ v / weights.sum(axis=-1, keepdims=True)
 
 
-def test_attention_and_its_gradient(run_cpu_first):
+@pytest.mark.parametrize(
+    "run", ["reference", *[pytest.param(x, marks=pytest.mark.slow) for x in ("cpu", "opencl")]], indirect=True
+)
+def test_attention_and_its_gradient(run):
     rng = np.random.default_rng(0)
     q, k, v, dy = (rng.standard_normal((2, n, 8), np.float32) for n in (5, 7, 7, 5))
     shares = np.exp(q @ k.mT / 8**0.5)
     shares /= shares.sum(-1, keepdims=True)
     specs = [tw.spec(("b", name, 8)) for name in ("s", "t", "t")]
-    assert_close(run_cpu_first.compiled(attention, *specs)(q, k, v), shares @ v)
+    assert_close(run.compiled(attention, *specs)(q, k, v), shares @ v)
     d_scores = shares * (dy @ v.mT - (dy * (shares @ v)).sum(-1, keepdims=True)) / 8**0.5
-    gradients = run_cpu_first(tw.grad(attention), q, k, v, dy)
+    gradients = run(tw.grad(attention), q, k, v, dy)
     for got, want in zip(gradients, (d_scores @ k, d_scores.mT @ q, shares.mT @ dy), strict=True):
         assert_close(got, want)
 

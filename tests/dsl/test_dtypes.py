@@ -126,6 +126,7 @@ def test_device_arrays(opencl):
     assert_same(scale(tw.to_device(X)[::-1], tw.to_device(W), target=opencl).get(), X[::-1] * W + 1)
 
 
+@pytest.mark.slow
 def test_a_kernel_file_opens_in_a_process_that_knows_no_bfloat16(tmp_path, target):
     tw.compile(scale, X, tw.const(W), target=target).save(tmp_path / "scale.twk")
     np.save(tmp_path / "x.npy", X)
@@ -134,6 +135,7 @@ def test_a_kernel_file_opens_in_a_process_that_knows_no_bfloat16(tmp_path, targe
     assert_same(np.load(tmp_path / "y.npy").view(bfloat16), X * W + 1)
 
 
+@pytest.mark.slow
 def test_the_command_line_builds_and_times_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("w.npy", W)

@@ -112,6 +112,12 @@ def test_a_choice_between_literals_on_whole_tensors(dtype):
     assert_same(alone, np.float32([0.1, 0.2]))
 
 
+def test_a_mask_times_a_literal_loses_no_digits_beside_float64():
+    leaky = tw.op(lambda x: (x * ((x > 0) + 0.1 * (x <= 0)), (x > 0) * 0.1))
+    values, alone = leaky.reference(np.float64([-1, 1]))
+    assert values.tolist() == [-0.1, 1] and alone.dtype == np.float32
+
+
 def test_what_is_stored_or_converted_as_float32_stays_so():
     @tw.op
     def narrowed(x):
