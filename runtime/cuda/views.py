@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.dsl.dlpack import opened
 from tilewright.dsl.dtypes import DType, as_dtype
 from tilewright.dsl.errors import Error
 from tilewright.runtime.cuda.driver import DEFAULT_STREAM, checked, driver
@@ -18,35 +18,6 @@ DLPACK_CUDA = 2
 PROTOCOL_DEFAULT_STREAM = 1  # both protocols forbid 0, and the driver takes either
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _READ_ONLY, _COPIED = 1, 2
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _Tensor(ctypes.Structure):
-    _fields_ = [
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    ]
-
-
-class _VersionedTensor(ctypes.Structure):
-    _fields_ = [
-        ("version", ctypes.c_uint32 * 2),
-        ("manager", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-        ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
-    ]
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -96,22 +67,13 @@ def from_interface(array: Any) -> View:
     return View(address, shape, strides, dtype, card, stream_of(interface), not read_only, array)
 
 
-def _opened(capsule: Any) -> tuple[_Tensor, int]:
-    """Its tensor and flags. The capsule is not consumed, so the memory lasts as long as it does."""
-    name = _capsule_name(capsule)
-    if name == b"dltensor_versioned":
-        versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
-        return versioned.tensor, versioned.flags
-    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), _READ_ONLY  # it cannot say
-
-
 def from_dlpack(array: Any, stream: int) -> View:
     """The array's library makes `stream` wait for its own work."""
     try:
         capsule = array.__dlpack__(stream=stream or PROTOCOL_DEFAULT_STREAM, max_version=(1, 0))
     except TypeError:  # DLPack before 1.0
         capsule = array.__dlpack__(stream=stream or PROTOCOL_DEFAULT_STREAM)
-    tensor, flags = _opened(capsule)
+    tensor, flags = opened(capsule)
     kind = _DLPACK_KINDS.get(tensor.code, f"DLPack type {tensor.code} of ")
     name = kind if kind == "bool" else f"{kind}{tensor.bits}"
     dtype = as_dtype(name if tensor.lanes == 1 else f"{name}x{tensor.lanes}")
@@ -120,13 +82,14 @@ def from_dlpack(array: Any, stream: int) -> View:
     if tensor.strides:
         strides = tuple(dtype.itemsize * tensor.strides[axis] for axis in range(tensor.ndim))
     address = (tensor.data or 0) + tensor.byte_offset
-    return View(address, shape, strides, dtype, tensor.device_id, None, not flags & (_READ_ONLY | _COPIED), capsule)
+    writable = flags is not None and not flags & (_READ_ONLY | _COPIED)  # DLPack before 1.0 cannot say
+    return View(address, shape, strides, dtype, tensor.device_id, None, writable, capsule)
 
 
 def to_dlpack(view: View, max_version: tuple[int, int] | None) -> Any:
     """NumPy makes the capsule, with a deleter that is safe on any thread; then it is told where the data really is."""
     capsule = view.footprint().__dlpack__(max_version=max_version)
-    tensor = _opened(capsule)[0]
+    tensor = opened(capsule)[0]
     tensor.data, tensor.device_type, tensor.device_id = view.address, DLPACK_CUDA, view.card
     tensor.code = next(code for code, kind in _DLPACK_KINDS.items() if view.dtype.name.startswith(kind))
     return capsule
