@@ -15,7 +15,7 @@ from tilewright.ops._attributes import Size, is_sequence, one_of, per_axis, size
 Formula = Callable[..., Any]
 LANES = 4
 # For each number of spatial axes. NHWCD4 keeps channel c in lane c % 4 of block c // 4.
-_AXES = {
+_AXES: dict[int, dict[str, tuple[str, ...]]] = {
     1: {"NCW": ("n", "c", "x"), "NWC": ("n", "x", "c"), "NCL": ("n", "c", "x"), "NLC": ("n", "x", "c")},
     2: {"NCHW": ("n", "c", "y", "x"), "NHWC": ("n", "y", "x", "c"), "NHWCD4": ("n", "y", "block", "x", "lane")},
     3: {"NCDHW": ("n", "c", "z", "y", "x"), "NDHWC": ("n", "z", "y", "x", "c")},

@@ -132,5 +132,6 @@ def sliding(
 ) -> Window:
     rank = len(plane)
     steps = wholes("stride", stride, rank), wholes("dilation", dilation, rank)
-    settings = zip(spatial_names(rank), plane, taps, *steps, margins(padding, rank), strict=True)
-    return Window([_slide(*each, ceil_mode) for each in settings])
+    return Window(
+        list(map(_slide, spatial_names(rank), plane, taps, *steps, margins(padding, rank), [ceil_mode] * rank))
+    )

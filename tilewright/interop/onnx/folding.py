@@ -18,7 +18,8 @@ def constant_nodes(nodes: Sequence[onnx.NodeProto], constants: Iterable[str], op
     fixed, found = {"", *constants}, []
     for node in nodes:
         known = node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type, opset)
-        if known and fixed.issuperset(node.input) and not onnx.defs.get_schema(node.op_type, opset).non_deterministic:
+        schema: Any = onnx.defs.get_schema(node.op_type, opset) if known else None
+        if known and fixed.issuperset(node.input) and not schema.non_deterministic:
             fixed.update(node.output)
             found.append(node)
     return found
@@ -37,13 +38,15 @@ def evaluated(
     outputs = [name for name in node.output if name]
     steps, needed = needed_nodes(nodes, outputs)
     feeds = {name: read(initialisers[name]) for name in needed if name in initialisers}
-    ends = [[onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, outputs)]
+    starts, ends = [[onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, outputs)]
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
     try:
         onnx.checker.check_node(node, context)
         with warnings.catch_warnings(action="ignore"):
-            evaluator = onnx.reference.ReferenceEvaluator(onnx.helper.make_graph(steps, "fold", *ends), {"": opset})
+            evaluator = onnx.reference.ReferenceEvaluator(
+                onnx.helper.make_graph(steps, "fold", starts, ends), {"": opset}
+            )
             results = list(evaluator.run(None, feeds))
     except Exception:  # the evaluator raises whatever NumPy does
         return None

@@ -38,7 +38,7 @@ def trace_graph(graph: Graph, given: Mapping[str, Any], evaluator: Evaluator) ->
     values: dict[str, Any] = {"": None, **given}
     for name, data in graph.constants.items():
         values[name] = Tensor(Constant(identifier(name), as_extents(data.shape), data.dtype, data))
-    refusals, advice = Refusals(), []
+    refusals, cut_helps = Refusals(), False
     for node in graph.nodes:
         if not all(name in values for name in node.reads):
             continue  # it follows a node that failed
@@ -47,11 +47,11 @@ def trace_graph(graph: Graph, given: Mapping[str, Any], evaluator: Evaluator) ->
             values.update({name: result for name, result in zip(node.outputs, results, strict=False) if name})
         except Error as error:
             refusals.add(node.operator, node.name, error.message)
-            advice = [CUT_ADVICE] if isinstance(error, NotKnown) else advice
+            cut_helps |= isinstance(error, NotKnown)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             refusals.add(node.operator, node.name, f"its inputs and attributes do not fit together ({error})")
     if refusals:
-        raise Error("\n".join(["\n  ".join(refusals.lines()), *advice]))
+        raise Error("\n  ".join(refusals.lines()) + (f"\n{CUT_ADVICE}" if cut_helps else ""))
     return [values[name] for name in graph.outputs]
 
 
