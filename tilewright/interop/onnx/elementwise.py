@@ -17,17 +17,7 @@ from tilewright.interop.onnx.known import fixed_number
 from tilewright.interop.onnx.table import translates
 from tilewright.ops import _trigonometry
 from tilewright.ops._activations import elu, leaky_relu, mish, relux, sigmoid, softplus, softsign
-
-
-def divide(a: Any, b: Any) -> Any:
-    """Integer quotients are rounded toward zero."""
-    if is_float(a.dtype):
-        return a / b
-    return tw.where(_signs_differ(a, b) & (a % b != 0), a // b + 1, a // b)
-
-
-def _signs_differ(a: Any, b: Any) -> Any:
-    return (a < 0) & (b > 0) | (a > 0) & (b < 0)
+from tilewright.ops._division import quotient, truncated_remainder
 
 
 def _shifted(v: Any, amount: float) -> Any:
@@ -66,7 +56,7 @@ _IN_STEPS: dict[str, Callable[[Any], Any]] = {
     "Asinh": _trigonometry.arcsinh, "Acosh": _trigonometry.arccosh, "Atanh": _trigonometry.arctanh,
 }  # fmt: skip
 _OF_TWO: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": divide, "PRelu": leaky_relu,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": quotient, "PRelu": leaky_relu,
     "And": operator.and_, "Or": operator.or_, "Xor": operator.xor,
     "BitwiseAnd": operator.and_, "BitwiseOr": operator.or_, "BitwiseXor": operator.xor,
     "Equal": operator.eq, "Less": operator.lt, "LessOrEqual": operator.le,
@@ -151,16 +141,9 @@ def _power(x: Tensor, y: Tensor) -> Any:
     return elementwise(element, x, y)
 
 
-def _truncated_remainder(a: Any, b: Any) -> Any:
-    """It has the sign of `a`."""
-    if not is_float(a.dtype):
-        return a - divide(a, b) * b
-    return tw.where(a < 0, -(-a % abs(b)), a % abs(b))
-
-
 @translates("Mod", broadcasts=True, only={"fmod": (0, 1)})
 def _remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Any:
-    return elementwise(_truncated_remainder, a, b) if fmod else a % b
+    return elementwise(truncated_remainder, a, b) if fmod else a % b
 
 
 @translates("Dropout", known=("training_mode",), results=2)

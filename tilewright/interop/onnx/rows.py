@@ -12,11 +12,11 @@ from tilewright import ops
 from tilewright.dsl.dtypes import FLOAT64, INT64, is_float, promote
 from tilewright.dsl.handles import Tensor, elementwise
 from tilewright.interop.onnx.broadcasting import broadcast, stretched
-from tilewright.interop.onnx.elementwise import divide
 from tilewright.interop.onnx.integers import integer_product
 from tilewright.interop.onnx.shapes import squeeze, transpose
 from tilewright.interop.onnx.table import translates
 from tilewright.ops._attributes import axis_number, axis_numbers, whole
+from tilewright.ops._division import quotient
 from tilewright.ops._layouts import Formula, alike, swapped
 from tilewright.ops._reductions import Peak, reduced, scaled_norm
 
@@ -30,7 +30,7 @@ def _sum(x: Tensor, axes: Sequence[int]) -> Any:
 def _mean(x: Tensor, axes: Sequence[int]) -> Any:
     count = math.prod(x.shape[d] for d in axes)
     wide = x.astype(INT64) if not is_float(x.dtype) and x.dtype.itemsize < 8 else x  # the sum need not fit
-    return elementwise(lambda total: divide(total, count), _sum(wide, axes))
+    return elementwise(lambda total: quotient(total, count), _sum(wide, axes))
 
 
 def _real(x: Tensor) -> Any:
