@@ -90,9 +90,11 @@ class CudaRunner:
         except (AttributeError, KeyError, RuntimeError, ValueError):  # a new layout, or a fault that `call` explains
             return None
 
-    def torch_call(self, described: Sequence[Any], device: Any, layouts: Sequence[tuple[Any, Any, Any]]) -> TorchCall:
+    def torch_call(
+        self, described: Sequence[Any], given: GivenSizes, device: Any, layouts: Sequence[tuple[Any, Any, Any]]
+    ) -> TorchCall:
         """For dense tensors with the shapes and dtypes of `described`: the inputs, then the outputs or None."""
-        solution = self._arguments.check(described, ())
+        solution = self._arguments.check(described, given)
         return TorchCall(self._plan(card_at(device.index), tuple(solution.values.values())), device, layouts)
 
     def _remember(self, values: Sequence[Any], views: Sequence[Any], solution: Solution) -> None:
@@ -106,7 +108,9 @@ class CudaRunner:
             ]
             if len(self._torch_calls) >= _REMEMBERED_PLANS:
                 self._torch_calls = {}
-            self._torch_calls[_layouts(self._input_count, passed)] = self.torch_call(views, passed[0].device, layouts)
+            self._torch_calls[_layouts(self._input_count, passed)] = self.torch_call(
+                views, (), passed[0].device, layouts
+            )
 
     def _view(self, position: int, value: Any, stream: int) -> View | HostArray | None:
         if value is None and position >= self._input_count:

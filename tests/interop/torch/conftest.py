@@ -20,3 +20,8 @@ def card(torch, cuda):
         pytest.skip("this PyTorch has no CUDA")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("card") if request.param == "cuda" else "cpu"

@@ -148,6 +148,14 @@ def test_refusals(torch):
         tw.to_torch(tw.op(lambda x, gain=2: x if gain is None else x * gain))
 
 
+def test_bfloat16(torch, device):
+    a, b = (torch.randn(4, 4, device=device).bfloat16().requires_grad_() for _ in range(2))
+    outcomes = [product(a, b.T) for product in (tw.to_torch(ops.matmul), torch.matmul)]
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y, (a, b), a)) for y in outcomes])
+    out = torch.empty_like(a)
+    assert torch.equal(ops.relu(a, out=out), a.relu())
+
+
 def test_a_compiled_kernel_serves_for_inference(torch):
     w = torch.randn(3, 5)
     kernel = tw.compile(ops.matmul, tw.spec(("n", 3)), tw.const(w))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from tilewright.dsl.errors import Error
 from tilewright.dsl.spec import spec
 from tilewright.dsl.torch_tensors import host_view
-from tilewright.interop.torch.layouts import Order, in_order, strides_for
+from tilewright.interop.torch.layouts import Order, in_order, is_dense_in, strides_for
 from tilewright.runtime.cuda.runner import CudaRunner
 from tilewright.runtime.kernel import Kernel, artifact_of, prepare
 
@@ -21,6 +21,7 @@ class Result(NamedTuple):
     shape: tuple[Any, ...]
     dtype: torch.dtype
     order: Order = None
+    strides: tuple[int, ...] | None = None  # by default those that make it dense in that order
 
 
 def _stored(tensor: torch.Tensor, order: Order) -> Any:
@@ -34,29 +35,47 @@ def _cuda_runner(kernel: Kernel, device: torch.device) -> CudaRunner:
     return runner
 
 
+def _copied(tensor: torch.Tensor, strides: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(tensor)
+
+
+def _on_card(launch: Call, device: torch.device, tensors: Sequence[torch.Tensor], orders: Sequence[Order]) -> Call:
+    """`launch` takes only tensors that are on the card, and dense in their orders."""
+    copies = {
+        position: strides_for(x.shape, order)
+        for position, (x, order) in enumerate(zip(tensors, orders, strict=True))
+        if x.device != device or not is_dense_in(x.shape, x.stride(), order)
+    }
+    if not copies:
+        return launch
+    return lambda xs: launch([_copied(x, copies[n], device) if n in copies else x for n, x in enumerate(xs)])
+
+
 def plan_call(
     kernel: Kernel,
     device: torch.device,
     tensors: Sequence[torch.Tensor],
     orders: Sequence[Order],
     results: Sequence[Result],
+    sizes: Mapping[str, int] | None = None,
 ) -> Call:
     """For tensors laid out as these are. `kernel` takes each with its axes in its order, and results likewise."""
-    layouts = [(y.shape, strides_for(y.shape, y.order), y.dtype) for y in results]
+    layouts = [(y.shape, y.strides or strides_for(y.shape, y.order), y.dtype) for y in results]
+    wanted = [strides for _, strides, _ in layouts]
+    if not all(is_dense_in(y.shape, strides, y.order) for y, strides in zip(results, wanted, strict=True)):
+        dense = plan_call(kernel, device, tensors, orders, [y._replace(strides=None) for y in results], sizes)
+        return lambda xs: [_copied(y, strides, device) for y, strides in zip(dense(xs), wanted, strict=True)]
     if device.type == "cuda":
         arrays: list[tuple[Any, Order]] = [*zip(tensors, orders, strict=True), *[(y, y.order) for y in results]]
         stored = [spec(in_order(x.shape, order), x.dtype) for x, order in arrays]
-        launch = _cuda_runner(kernel, device).torch_call(stored, device, layouts)
-        ready = [x.device == device and (order or x.is_contiguous()) for x, order in zip(tensors, orders, strict=True)]
-        if all(ready):
-            return launch
-        return lambda xs: launch([x if ok else x.to(device).contiguous() for x, ok in zip(xs, ready, strict=True)])
+        launch = _cuda_runner(kernel, device).torch_call(stored, tuple((sizes or {}).items()), device, layouts)
+        return _on_card(launch, device, tensors, orders)
     returns_tuple = artifact_of(kernel).signature.returns_tuple
 
     def call(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         outputs = [torch.empty_strided(shape, strides, dtype=dtype, device="cpu") for shape, strides, dtype in layouts]
         out = tuple([_stored(y, result.order) for y, result in zip(outputs, results, strict=True)])
-        kernel(*map(_stored, tensors, orders), out=out if returns_tuple else out[0])
+        kernel(*map(_stored, tensors, orders), out=out if returns_tuple else out[0], sizes=sizes or None)
         return outputs
 
     return call

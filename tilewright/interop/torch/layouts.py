@@ -18,16 +18,6 @@ CHANNELS_LAST = (0, 2, 3, 1)
 _T = TypeVar("_T")
 
 
-def memory_order(tensor: torch.Tensor) -> Order:
-    """None too if no order makes it dense."""
-    if tensor.is_contiguous():
-        return None
-    if tensor.is_contiguous(memory_format=torch.channels_last):
-        return CHANNELS_LAST
-    order = tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
-    return order if tensor.permute(order).is_contiguous() else None
-
-
 def in_order(per_axis: Sequence[_T], order: Order) -> tuple[_T, ...]:
     return tuple(per_axis) if order is None else tuple(per_axis[axis] for axis in order)
 
@@ -36,8 +26,29 @@ def strides_for(shape: Sequence[int], order: Order) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step = step * max(shape[axis], 1)
     return tuple(strides)
+
+
+def is_dense_in(shape: Sequence[int], strides: Sequence[int], order: Order) -> bool:
+    dense = zip(shape, strides, strides_for(shape, order), strict=True)
+    return 0 in shape or all(size == 1 or step == wanted for size, step, wanted in dense)
+
+
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> Order:
+    """None too if no order makes it dense."""
+    usual = [None, CHANNELS_LAST] if len(shape) == len(CHANNELS_LAST) else [None]
+    by_stride = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+    return next((order for order in [*usual, by_stride] if is_dense_in(shape, strides, order)), None)
+
+
+def memory_order(tensor: torch.Tensor) -> Order:
+    """The sizes may be symbolic, and PyTorch's own tests of them tie it to the fewest."""
+    if tensor.is_contiguous():
+        return None
+    if tensor.is_contiguous(memory_format=torch.channels_last):
+        return CHANNELS_LAST
+    return order_of(tensor.shape, tensor.stride())
 
 
 def from_stored(stored: Tensor, order: Order) -> Any:
