@@ -72,9 +72,9 @@ def test_forward_and_backward_match_the_stock_op(torch):
 def test_channels_last_and_transposed_tensors_are_not_copied(torch, monkeypatch):
     passed, call = [], Kernel.__call__
 
-    def spy(kernel, *arrays, out):
+    def spy(kernel, *arrays, out, sizes):
         passed.extend([*arrays, *out])
-        return call(kernel, *arrays, out=out)
+        return call(kernel, *arrays, out=out, sizes=sizes)
 
     monkeypatch.setattr(Kernel, "__call__", spy)
     x, w = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.randn(3, 4, 2, 2).transpose(0, 1)

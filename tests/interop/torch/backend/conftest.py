@@ -25,7 +25,8 @@ class Backend:
         """The operators that have stayed with PyTorch since this was last asked."""
         self.explained = self._capsys.readouterr().err
         assert "left to PyTorch" in self.explained
-        return set(re.findall(r"\d+ x (?:aten\.)?(\w+)", self.explained))
+        listed = re.findall(r"\d+ x (?:aten\.)?(\w+)(.*)", self.explained)
+        return {name for name, reason in listed if "on one card" not in reason}  # PyTorch makes some numbers on the CPU
 
     def assert_same(self, got, want, tolerance=1e-4):
         close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 class ResidualCnn(nn.Module):
-    shapes = (2, 3, 12, 14), (3, 3, 17, 20)
+    shapes = (2, 3, 12, 14), (3, 3, 16, 22)
 
     def __init__(self):
         super().__init__()

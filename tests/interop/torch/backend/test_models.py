@@ -63,4 +63,7 @@ def test_pytorchs_fused_encoder_layer(torch, backend, device, norm_first):
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, activation=activation, batch_first=True, norm_first=norm_first)
     layer.to(device).eval()
     with torch.no_grad():
-        backend.check(lambda x: (layer(x), layer.self_attn(x, x, x)), torch.randn(2, 5, 8, device=device))
+        backend.check(
+            lambda x: (layer(x), [y.contiguous() for y in layer.self_attn(x, x, x)]),
+            torch.randn(2, 5, 8, device=device),
+        )

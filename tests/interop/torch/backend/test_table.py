@@ -18,13 +18,14 @@ def test_floats(torch, backend, device, dtype, tolerance):
     names = "abs neg sqrt rsqrt exp expm1 log log1p log2 log10 tanh erf erfc sin cos floor ceil round trunc sign"
     names += " tan sinh cosh asin acos atan asinh acosh atanh"
     methods = [*names.split(), "reciprocal", "sigmoid", "relu", "isnan", "isinf", "isfinite", "square", "nan_to_num"]
-    activations = [functional.silu, functional.hardswish, functional.selu, functional.softplus, functional.relu6]
+    activations = [functional.silu, functional.selu, functional.softplus, functional.relu6]
 
     def everything(x, y):
         finite = x.nan_to_num(0, 9, -9)
         return (
             [getattr(x, name)() for name in methods],
             [function(finite) for function in (*activations, functional.gelu, functional.mish)],
+            [] if x.is_cuda else functional.hardswish(finite),  # PyTorch's 1 / 6 is a float32 there
             [x + y, 1 - x, torch.add(x, y, alpha=0.5), torch.sub(x, 2, alpha=3), x * 0.1, x / y, 2 / x, x**3, 2**y],
             [x.maximum(y), x.minimum(y), x.clamp(-1, 2), x.clamp(min=y), x.clamp(2, 1), x.atan2(y), x.abs() ** y],
             [finite // 0.75, finite % -0.75, finite.fmod(0.75), finite.div(-0.75, rounding_mode="trunc")],

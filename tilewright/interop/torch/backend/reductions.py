@@ -8,7 +8,7 @@ from typing import Any
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.dsl.dtypes import BOOL, INT64, is_float
+from tilewright.dsl.dtypes import BOOL, INT64, float_limits, is_float
 from tilewright.dsl.handles import Tensor
 from tilewright.interop.torch.backend.pointwise import add
 from tilewright.interop.torch.backend.table import Expected, Rule, converted, only_if, rule, widened
@@ -110,7 +110,9 @@ def layer_norm(out: Any, x: Tensor, shape: Sequence[Any], weight: Any, bias: Any
 
 @rule("_fused_rms_norm")
 def rms_norm(out: Any, x: Tensor, shape: Sequence[Any], weight: Any, eps: float | None) -> Any:
-    return ops.rms_norm(x, weight, axis=-len(shape), eps=eps), None
+    squares = (widened(x) ** 2).mean(range(-len(shape), 0), keepdims=True)
+    eps = float(float_limits(squares.dtype).eps) if eps is None else eps
+    return ops.rms_norm(x, weight, axis=-len(shape), eps=eps), tw.rsqrt(squares + eps)
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Any:
