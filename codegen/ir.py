@@ -23,10 +23,10 @@ bool.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias, TypeVar, assert_never
 
 from tilewright.dsl.conditions import FALSE, TRUE
 from tilewright.dsl.dtypes import DType
@@ -35,7 +35,6 @@ from tilewright.dsl.index import Index, Var
 from tilewright.dsl.nodes import Expr
 
 _T = TypeVar("_T")
-IMAGE_WIDTH = 1024  # texels in a row of every image; the least that OpenCL guarantees is 2048
 
 Memory: TypeAlias = Literal["input", "output", "constant", "image", "scratch", "worker", "local", "private"]
 
@@ -197,11 +196,18 @@ class Grid:
 
 @dataclass(frozen=True)
 class Step:
-    """A stage with everything that is computed inside it: a function on the CPU, a kernel in OpenCL."""
+    """A stage with everything that is computed inside it: a function on the CPU, a kernel in OpenCL.
+
+    Steps that do the same to other arrays have one `body`, and `positions` says where each finds its buffers.
+    """
 
     name: str
     body: Block
     grid: Grid | None = None
+    positions: Mapping[tuple[Memory, Index], Index] = field(default_factory=dict)
+
+    def position_of(self, buffer: Buffer) -> Index:
+        return self.positions.get((buffer.memory, buffer.position), buffer.position)
 
 
 @dataclass(frozen=True)
@@ -286,19 +292,38 @@ def scope(done: dict[Expr, _T]) -> Iterator[None]:
         done.popitem()
 
 
-_Part = TypeVar("_Part", Expr, Buffer)
+def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
+    """The same statements, with `change` applied to each value that they use."""
+
+    def address(old: Address) -> Address:
+        base = change(old.base)
+        return old if base is old.base else replace(old, base=base)
+
+    def changed(statement: Statement) -> Statement:
+        match statement:
+            case Load(target, at, mask):
+                return Load(target, address(at), mask and change(mask))
+            case Store(at, value, mask):
+                return Store(address(at), change(value), mask and change(mask))
+            case Let(target, value):
+                return Let(target, change(value))
+            case Prefetch(at):
+                return Prefetch(address(at))
+            case Check(failed, code):
+                return Check(change(failed), code)
+            case For(_, start, stop, body):
+                return replace(statement, start=change(start), stop=change(stop), body=map_values(body, change))
+            case If(cond, then, otherwise):
+                return If(change(cond), map_values(then, change), map_values(otherwise, change))
+            case Barrier() | Allocate():
+                return statement
+        assert_never(statement)
+
+    return tuple(map(changed, block))
 
 
-def map_parts(block: Block, kind: type[_Part], change: Callable[[_Part], _Part]) -> Block:
-    """The same statements, with `change` applied to each value, or each buffer, that they use."""
-
-    def changed(name: str, part: Any) -> Any:
-        if isinstance(part, kind):
-            return part if name in ("target", "counter") else change(part)
-        if isinstance(part, tuple):
-            return tuple([changed(name, item) for item in part])
-        if isinstance(part, Statement | Address):
-            return type(part)(*[changed(*field) for field in vars(part).items()])
-        return part
-
-    return tuple([changed("", statement) for statement in block])
+def map_bodies(module: Module, change: Callable[[Block], Block]) -> Module:
+    """A body that several steps share is changed once, and stays shared."""
+    bodies = {id(step.body): step.body for step in module.steps}
+    changed = {key: change(body) for key, body in bodies.items()}
+    return replace(module, steps=tuple(replace(step, body=changed[id(step.body)]) for step in module.steps))

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
-from tilewright.codegen.ir import Module, apply, choose, constant_lanes, fold, like, map_parts
+from tilewright.codegen.ir import Module, apply, choose, constant_lanes, fold, like, map_bodies, map_values
 from tilewright.codegen.vector_math import FUNCTIONS, at_most, with_sign_of
 from tilewright.dsl.dtypes import (
     BOOL,
@@ -29,7 +28,7 @@ _ON_BOOL = {"add": "or", "maximum": "or", "max": "or", "mul": "and", "minimum": 
 
 def legalise(module: Module, target: Target) -> Module:
     legal = Legaliser(target)
-    return replace(module, steps=tuple(replace(step, body=map_parts(step.body, Expr, legal)) for step in module.steps))
+    return map_bodies(module, lambda body: map_values(body, legal))
 
 
 class Legaliser:

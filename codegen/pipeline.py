@@ -1,61 +1,227 @@
-"""The passes from stages to a finished artifact, in order."""
+"""Every pass from a traced op to machine code, in order.
+
+Setting TILEWRIGHT_PASSES prints each pass's result, verifies it and times it. The words `print`, `verify` and `time`,
+with commas between them, pick some of the three.
+"""
 
 from __future__ import annotations
 
 import sys
-from dataclasses import replace
-from functools import partial
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from tilewright.codegen import ir
+from tilewright.codegen.gpu.sharing import cooperate
 from tilewright.codegen.ir_printer import print_module
 from tilewright.codegen.legalise import legalise
 from tilewright.codegen.llvm.emit import emit_llvm
-from tilewright.codegen.lower import Lowered, lower
-from tilewright.codegen.lower.print_nest import print_axes
-from tilewright.codegen.lower.split_reduction import split_reductions
+from tilewright.codegen.lower.build_nest import build_nest
+from tilewright.codegen.lower.simplify_nest import simplify_nest
+from tilewright.codegen.lower.steps import Lowered, lower_nests
+from tilewright.codegen.nest import Nest
+from tilewright.codegen.normalise import normalise
 from tilewright.codegen.opencl.emit import emit_opencl
+from tilewright.codegen.printing import print_axes, print_bounds, print_nests, print_stages
+from tilewright.codegen.rewrite import constants, fusion, hoisting, layouts, phases, reductions, scales
+from tilewright.codegen.verify import Malformed, verify_graph, verify_module, verify_nest, verify_plans
+from tilewright.dsl.editing import name_axes
+from tilewright.dsl.facts import Facts
 from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH
-from tilewright.dsl.stages import Graph
-from tilewright.runtime.artifact import Artifact, CpuCode, OpenClCode, Signature
+from tilewright.dsl.stages import Graph, Precision
+from tilewright.dsl.tensors import Program
+from tilewright.runtime.artifact import Artifact, CpuCode, OpenClCode, signature_of
 from tilewright.runtime.llvm import compile_ir
+from tilewright.runtime.switches import collector_paused, watched_passes
 from tilewright.runtime.targets import CpuTarget, Target
-from tilewright.schedules import default
+from tilewright.schedules import default, splitting
 from tilewright.schedules.directives import StageDirectives
 from tilewright.schedules.file import format_schedule
+from tilewright.schedules.plan.plans import Plan
+from tilewright.schedules.rewrites import rewrites_of
+from tilewright.schedules.scheduler import plan_graph
 
 
-def allow_deep_expressions() -> None:
-    """Some passes recurse on expressions, a few frames for each level."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), 12 * MAX_EXPRESSION_DEPTH))
+@dataclass(frozen=True)
+class Work:
+    """What is being compiled, and what the passes so far have made of it. Each pass gives a new one."""
+
+    program: Program
+    target: Target
+    directives: StageDirectives  # those that were given; after scheduling, all
+    precision: Precision = "exact"
+    strided: bool = False
+    graph: Graph = Graph((), (), (), Facts())
+    plans: Sequence[Plan] = ()
+    nests: Sequence[Nest] = ()
+    lowered: Lowered | None = None
+    code: str | OpenClCode = ""  # LLVM IR as text, or OpenCL C with its launches
+    object_code: bytes = b""
+
+    @property
+    def module(self) -> ir.Module:
+        assert self.lowered is not None
+        return self.lowered.module
 
 
-def _lower(
-    graph: Graph, signature: Signature, target: Target, directives: StageDirectives, strided: bool
-) -> tuple[Lowered, StageDirectives]:
-    allow_deep_expressions()
-    graph = replace(graph, dense=not strided)
-    directives = default.complete(graph, target, directives)
-    graph = split_reductions(graph, directives)
-    return lower(graph, signature, directives, target, partial(default.plain_loops, graph, target), strided), directives
+def _normalise(work: Work) -> Work:
+    return replace(work, graph=normalise(work.program, work.precision))
 
 
-def build(
-    graph: Graph, signature: Signature, target: Target, directives: StageDirectives, origin: str, strided: bool = False
-) -> Artifact:
-    """Stages that `directives` does not mention get the default schedule."""
-    lowered, used = _lower(graph, signature, target, directives, strided)
-    module = legalise(lowered.module, target)
-    code: CpuCode | OpenClCode
-    if isinstance(target, CpuTarget):
-        text = emit_llvm(module, target)
-        code = CpuCode(target, strided, compile_ir(text, target), module.shared_scratch, module.worker_scratch, text)
-    else:
-        code = emit_opencl(module, target)
-    constants = tuple(constant.data for constant in lowered.constants)
-    sources = {"axes": print_axes(graph), "loops": lowered.loops}
-    return Artifact(
-        signature, code, constants, lowered.failures, format_schedule(signature.name, used), origin, sources
+def _choose_layouts(work: Work) -> Work:
+    graph = replace(work.graph, rewrites=rewrites_of(work.directives))
+    return replace(work, graph=layouts.choose_layouts(graph, work.target))
+
+
+def _rewrite(change: Callable[[Graph], Graph]) -> Callable[[Work], Work]:
+    return lambda work: replace(work, graph=change(work.graph))
+
+
+def _name_axes(graph: Graph) -> Graph:
+    return graph.with_stages(map(name_axes, graph.stages))
+
+
+def _choose_sketches(work: Work) -> Work:
+    graph = replace(work.graph, dense=not work.strided)
+    return replace(work, graph=graph, directives=default.complete(graph, work.target, work.directives))
+
+
+def _split_reductions(work: Work) -> Work:
+    return replace(work, graph=splitting.split_reductions(work.graph, work.directives))
+
+
+def _plan(work: Work) -> Work:
+    plans, directives = plan_graph(work.graph, work.directives, work.target)
+    return replace(work, plans=plans, directives=directives)
+
+
+def _build_nests(work: Work) -> Work:
+    return replace(work, nests=[build_nest(plan, work.target) for plan in work.plans])
+
+
+def _cooperate(work: Work) -> Work:
+    pairs = zip(work.nests, work.plans, strict=True)
+    return replace(work, nests=[cooperate(nest, plan, work.target, work.precision == "tf32") for nest, plan in pairs])
+
+
+def _simplify_nests(work: Work) -> Work:
+    return replace(work, nests=[simplify_nest(nest, work.graph.facts) for nest in work.nests])
+
+
+def _vectorise(work: Work) -> Work:
+    signature = signature_of(work.program)
+    return replace(work, lowered=lower_nests(work.graph, signature, work.plans, work.nests, work.target.can))
+
+
+def _legalise(work: Work) -> Work:
+    return replace(work, lowered=work.lowered and replace(work.lowered, module=legalise(work.module, work.target)))
+
+
+def _emit(work: Work) -> Work:
+    module, target = work.module, work.target
+    return replace(
+        work, code=emit_llvm(module, target) if isinstance(target, CpuTarget) else emit_opencl(module, target)
     )
 
 
-def print_ir(graph: Graph, signature: Signature, target: Target, directives: StageDirectives) -> str:
-    return print_module(_lower(graph, signature, target, directives, False)[0].module)
+def _assemble(work: Work) -> Work:
+    """An OpenCL driver does this itself, when the kernel is first used."""
+    if isinstance(work.code, str) and isinstance(work.target, CpuTarget):
+        return replace(work, object_code=compile_ir(work.code, work.target))
+    return work
+
+
+class Form(NamedTuple):
+    """What a pass produces: how to print it, and how to verify it."""
+
+    text: Callable[[Work], str]
+    verify: Callable[[Work], None] = lambda work: None
+
+
+def _verify_nests(work: Work) -> None:
+    whole = {array for plan in work.plans for array in plan.stage.arrays}
+    for plan, nest in zip(work.plans, work.nests, strict=True):
+        verify_nest(plan.stage.name, nest, whole)
+
+
+STAGES = Form(lambda work: print_stages(work.graph), lambda work: verify_graph(work.graph))
+SCHEDULE = Form(lambda work: format_schedule(work.program.name, work.directives), STAGES.verify)
+BOUNDS = Form(lambda work: print_bounds(work.graph, work.plans), lambda work: verify_plans(work.plans))
+LOOPS = Form(lambda work: print_nests(work.graph, work.plans, work.nests), _verify_nests)
+IR = Form(lambda work: print_module(work.module), lambda work: verify_module(work.module))
+SOURCE = Form(lambda work: work.code if isinstance(work.code, str) else work.code.source)  # LLVM or the driver verifies
+OBJECT = Form(lambda work: f"{len(work.object_code)} bytes\n")
+
+PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
+    "normalise": (_normalise, STAGES),
+    "choose_layouts": (_choose_layouts, STAGES),
+    "fold_constants": (_rewrite(constants.fold_constants), STAGES),
+    "hoist_repeated_reductions": (_rewrite(hoisting.hoist_repeated_reductions), STAGES),
+    "fuse_stages": (_rewrite(fusion.fuse_stages), STAGES),
+    "arrange_reductions": (_rewrite(hoisting.arrange_reductions), STAGES),
+    "choose_reductions": (_rewrite(reductions.choose_reductions), STAGES),
+    "fold_scales": (_rewrite(scales.fold_scales), STAGES),
+    "split_phases": (_rewrite(phases.split_phases), STAGES),
+    "pad_operands": (_rewrite(reductions.pad_operands), STAGES),
+    "name_axes": (_rewrite(_name_axes), STAGES),
+    "choose_sketches": (_choose_sketches, SCHEDULE),
+    "split_reductions": (_split_reductions, STAGES),
+    "plan": (_plan, BOUNDS),
+    "build_nests": (_build_nests, LOOPS),
+    "cooperate": (_cooperate, LOOPS),
+    "simplify_nests": (_simplify_nests, LOOPS),
+    "vectorise": (_vectorise, IR),
+    "legalise": (_legalise, IR),
+    "emit": (_emit, SOURCE),
+    "assemble": (_assemble, OBJECT),
+}
+_LAST_REWRITE = "name_axes"  # schedules are written against its result
+
+
+def run_passes(work: Work, after: str | None = None, last: str = "assemble") -> Work:
+    names, watching = list(PASSES), watched_passes()
+    # Some passes recurse on expressions, a few frames for each level.
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 12 * MAX_EXPRESSION_DEPTH))
+    with collector_paused():
+        for name in names[names.index(after) + 1 if after else 0 : names.index(last) + 1]:
+            run, form = PASSES[name]
+            start = time.perf_counter()
+            work = run(work)
+            if watching & {"print", "time"}:
+                seconds = f": {1000 * (time.perf_counter() - start):.1f} ms" if "time" in watching else ""
+                print(f"# {work.program.name}, {name}{seconds}", file=sys.stderr)
+            if "print" in watching:
+                print(form.text(work), file=sys.stderr)
+            if "verify" in watching:
+                try:
+                    form.verify(work)
+                except Malformed as error:
+                    raise Malformed(f"after {name}, {error}") from None
+    return work
+
+
+def rewritten(work: Work) -> Work:
+    """With the graph that schedules speak of."""
+    return run_passes(work, last=_LAST_REWRITE)
+
+
+def build(work: Work, origin: str) -> Artifact:
+    """The rest of the way, for `work` that has been rewritten. Stages without directives get the default schedule."""
+    work = run_passes(work, after=_LAST_REWRITE)
+    lowered, module, code = work.lowered, work.module, work.code
+    assert lowered is not None
+    built: CpuCode | OpenClCode
+    if isinstance(code, str):
+        assert isinstance(work.target, CpuTarget)
+        built = CpuCode(work.target, work.strided, work.object_code, module.shared_scratch, module.worker_scratch, code)
+    else:
+        built = code
+    sources = {"axes": print_axes(work.graph), "bounds": BOUNDS.text(work), "loops": LOOPS.text(work)}
+    data = tuple(constant.data for constant in lowered.constants)
+    return Artifact(signature_of(work.program), built, data, lowered.failures, SCHEDULE.text(work), origin, sources)
+
+
+def print_ir(work: Work) -> str:
+    """For `work` that has been rewritten."""
+    return IR.text(run_passes(work, after=_LAST_REWRITE, last="vectorise"))

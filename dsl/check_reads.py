@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 
+from tilewright.dsl.analysis import indices_in
+from tilewright.dsl.bounds import proves_by_divisibility
 from tilewright.dsl.conditions import TRUE, all_of, any_of, conjuncts, holds, less, negate, within
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Array, Axis, Call, Read, Reduce, Select, walk
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Cond, Index, evaluate_index
+from tilewright.dsl.index import Cond, Index, Mod, evaluate_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import add_requirement, recording
-from tilewright.dsl.tensors import Compute, Scatter, expressions
+from tilewright.dsl.tensors import Compute, Scattered, expressions
 
 
 def implied(cond: Expr, truth: bool = True, depth: int = 12) -> Cond:
@@ -39,7 +41,7 @@ def _inside(read: Read) -> Cond:
 
 
 def check_reads(stage: Array, sizes: Facts) -> None:
-    if not isinstance(stage, Compute | Scatter):
+    if not isinstance(stage, Compute | Scattered):
         return
     axes = stage.axes if isinstance(stage, Compute) else stage.over
     roots = expressions(stage)
@@ -75,7 +77,8 @@ def check_reads(stage: Array, sizes: Facts) -> None:
             visit(node.otherwise, all_of([path, implied(node.cond, False)]), scope)
             return
         if isinstance(node, Reduce):
-            visit(node.init, path, scope)
+            for start in node.init:
+                visit(start, path, scope)
             scope += node.axes
             visit(node.where, path, scope)
             path = all_of([path, implied(node.where)])
@@ -100,11 +103,19 @@ def _check(read: Read, facts: Facts, path: Cond, scope: tuple[Axis, ...]) -> Non
     for dim, index, extent in _static_dims(read):
         if facts.proves_by_cases(within(index, extent)):
             continue
+        cannot_be_empty = f"axis {dim} of {name} is read at {index}, so it cannot be empty"
         if extent.terms and facts.assume(less(0, extent)).proves_by_cases(within(index, extent)):
-            add_requirement(less(0, extent), f"axis {dim} of {name} is read at {index}, so it cannot be empty")
+            add_requirement(less(0, extent), cannot_be_empty)
             continue
         if _never_leaves(index, extent, path, scope):
             continue
+        required = [requirement.cond for requirement in recording().requirements]
+        if any(isinstance(atom, Mod) for each in indices_in(*required) for atom in each.atoms()):
+            if proves_by_divisibility(within(index, extent), scope, all_of([*required, path])):
+                continue
+            if proves_by_divisibility(within(index, extent), scope, all_of([*required, path, less(0, extent)])):
+                add_requirement(less(0, extent), cannot_be_empty)
+                continue
         lo, hi = facts.interval(index)
         reach = f"runs from {lo} to {hi}" if hi - lo < float("inf") else "cannot be shown to stay inside"
         advice = ", or state the sizes with tw.require" if extent.terms else ""

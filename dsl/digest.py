@@ -93,12 +93,24 @@ class _Hashes:
             case expr.Call():
                 return _hash(node.op, operands)
             case expr.Reduce():
-                counted = [node.term, node.where]  # the rest follows from the kind
+                counted = [*node.terms, node.where]  # the start follows from the reducer
                 over = [self._atoms[var] for var, _ in node.axes]
-                found = _hash("reduce", [*over, *[self._nodes[each] for each in counted]], node.kind)
+                found = _hash(
+                    "reduce", [*over, *[self._nodes[each] for each in counted]], self.of_reducer(node.reducer)
+                )
                 self.names.append(_hash(found, [var.name for var, _ in node.axes]))
                 return found
+            case expr.Part():
+                return _hash("part", operands, node.position)
+            case expr.Slot():
+                return _hash("slot", [], node.joining, node.position, node.dtype.name)
         return _hash(_TAGS[type(node)], operands, node.dtype.name)
+
+    def of_reducer(self, reducer: expr.Reducer) -> str:
+        formulas = *reducer.init, *reducer.step
+        for node in expr.walk(*formulas):
+            self._nodes[node] = self._node(node)
+        return _hash("reducer", [self._nodes[each] for each in formulas])
 
     def definition(self, axes: Sequence[expr.Axis], roots: Sequence[Expr]) -> list[str]:
         self._bind(axes, 0)
@@ -118,8 +130,8 @@ def _kind_and_axes(array: expr.Array, program: tensors.Program) -> tuple[str, tu
             return f"input {program.inputs.index(array)}", ()
         case tensors.Compute():
             return "compute", array.axes
-        case tensors.Scatter():
-            return f"scatter {array.combine}", array.over
+        case tensors.Scattered():
+            return f"scatter {array.reducer.operation()}", array.over + array.cells
     assert isinstance(array, tensors.Constant), array
     return "constant", ()
 

@@ -18,8 +18,15 @@ _SPELLINGS: dict[type, str] = {
     conditions.IsZero: "IsZero", conditions.NonZero: "NonZero", conditions.AllOf: "AllOf", conditions.AnyOf: "AnyOf",
     expr.Const: "Const", expr.Read: "Read", expr.Call: "Call", expr.Cast: "Cast", expr.Bitcast: "Bitcast",
     expr.Select: "Select", expr.Fail: "Fail", expr.Reduce: "Reduce", tensors.Input: "Input",
-    tensors.Constant: "Constant", tensors.Compute: "Compute", tensors.Scatter: "Scatter",
+    tensors.Constant: "Constant", tensors.Compute: "Compute", tensors.Scattered: "Scatter",
 }  # fmt: skip
+
+
+def _operands(node: Expr) -> tuple[Expr, ...]:
+    """A reduction had one term, a condition, a start, and a label that only the position of an extreme used."""
+    if not isinstance(node, expr.Reduce):
+        return node.operands
+    return node.terms[-1], node.where, node.init[0], node.terms[0] if len(node.terms) > 1 else index.ZERO
 
 
 class _Transcript:
@@ -50,7 +57,7 @@ class _Transcript:
         self._write(self._number(array), array.name, [self._index(extent) for extent in array.shape], array.dtype.name)
 
     def _expressions(self, *roots: Expr) -> None:
-        for node in expr.walk(*roots):
+        for node in expr.walk(*roots, operands=_operands):
             if node in self._numbers:
                 continue
             match node:
@@ -67,9 +74,9 @@ class _Transcript:
                 case expr.Call():
                     self._write(node.op)
                 case expr.Reduce():
-                    self._write(node.kind)
+                    self._write(node.reducer.name)
                     self._axes(node.axes)
-            self._write(_SPELLINGS.get(type(node)), node.dtype.name, [self._numbers[each] for each in node.operands])
+            self._write(_SPELLINGS.get(type(node)), node.dtype.name, [self._numbers[each] for each in _operands(node)])
             self._number(node)
         self._write([self._numbers[root] for root in roots])
 
@@ -78,8 +85,8 @@ class _Transcript:
         self._mention(array)
         if isinstance(array, tensors.Compute):
             self._axes(array.axes)
-        elif isinstance(array, tensors.Scatter):
-            self._write(array.combine)
+        elif isinstance(array, tensors.Scattered):
+            self._write(array.reducer.name)
             self._axes(array.over)
         self._expressions(*tensors.expressions(array))
 

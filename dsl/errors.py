@@ -5,7 +5,8 @@ from __future__ import annotations
 import difflib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 # The layers sit in the package when installed, and beside it in a checkout.
@@ -29,6 +30,21 @@ class Error(Exception):
 
 class ScheduleError(Error):
     """A directive that does not fit its stage or target, or that would change the result."""
+
+    stage: str | None = None
+
+
+@contextmanager
+def blame(stage: str, where: str | None = None) -> Iterator[None]:
+    """Say which stage and line a refusal is about, unless it already says."""
+    try:
+        yield
+    except ScheduleError as error:
+        if error.stage is not None:
+            raise
+        blamed = ScheduleError(f"stage {stage!r}: {error.message}", where)
+        blamed.stage = stage
+        raise blamed from None
 
 
 def is_users_file(filename: str) -> bool:

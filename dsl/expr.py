@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, any_of, map_indices, negate
-from tilewright.dsl.dtypes import BOOL, DType, is_float, value_range
-from tilewright.dsl.index import ZERO, Cond, Index, Var, fresh_var, substitute_index
-from tilewright.dsl.nodes import Expr
+from tilewright.dsl.dtypes import BOOL, DType, is_float
+from tilewright.dsl.index import ZERO, Cond, Index, Var, substitute_index
+from tilewright.dsl.nodes import Expr, Node
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-ReduceKind: TypeAlias = Literal["sum", "prod", "max", "min", "last", "argmax", "argmin"]
 
 
 class Axis(NamedTuple):
@@ -26,7 +26,7 @@ class Axis(NamedTuple):
 
 def fresh_axes(axes: Sequence[Axis]) -> tuple[tuple[Axis, ...], dict[Var, Index]]:
     """Axes like these for another stage or reduction, and the substitution that moves an expression onto them."""
-    fresh = tuple(Axis(fresh_var(var.name), extent) for var, extent in axes)
+    fresh = tuple(Axis(var.fresh(), extent) for var, extent in axes)
     return fresh, {old.var: new.var.index for old, new in zip(axes, fresh, strict=True)}
 
 
@@ -175,37 +175,98 @@ class Fail(Expr):
 
 
 @dataclass(eq=False)
-class Reduce(Expr):
-    """`init` combined with `term` at every point of `axes` where `where` holds, in row-major order.
+class Slot(Expr):
+    """In a reducer, value `position` of the total so far or, if `joining`, of what is combined into it."""
 
-    "last" keeps the final term. "argmax" and "argmin" give `label` at the first extreme term (or the first NaN), and
-    `init`, which is -1, if there is no term; a label is never negative. The other kinds ignore `label`.
+    joining: bool
+    position: int
+    dtype: DType
+
+    lanes = 1
+
+
+@dataclass(eq=False)
+class Reducer(Node):
+    """How terms become a tuple of totals. `reducers` has the instances.
+
+    `init` changes no total that it is combined with. `step` gives the totals after one more term. `merge` joins two
+    totals, or two terms, whichever came first; it is None if the order of the terms matters beyond rounding.
     """
 
-    kind: ReduceKind
+    name: str  # for people, and for the names of stages
+    init: tuple[Expr, ...]
+    step: tuple[Expr, ...]
+    merge: tuple[Expr, ...] | None
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.merge is None
+
+    def operation(self, position: int = 0) -> str | None:
+        """The one operation that combines this total with its own term, if its step is nothing more."""
+        step = self.step[position]
+        slots = {Slot(joining, position, step.dtype) for joining in (False, True)}
+        return step.op if isinstance(step, Call) and set(step.args) == slots else None
+
+
+@dataclass(eq=False)
+class Reduce(Expr):
+    """`init` combined with `terms` at every point of `axes` where `where` holds, in row-major order.
+
+    Its value is the first total, and `Part` gives the others. Terms beyond the number of totals are parameters: values
+    from outside the reduction that the reducer computes with.
+    """
+
+    reducer: Reducer
     axes: tuple[Axis, ...]
-    term: Expr
+    terms: tuple[Expr, ...]
     where: Expr
-    init: Expr
-    label: Expr
+    init: tuple[Expr, ...]
 
     def __post_init__(self) -> None:
-        self._derive(self.init.dtype, 1)
+        self._derive(self.init[0].dtype, 1)
         self.variables = self.variables.union(*[axis.extent.variables for axis in self.axes]).difference(
             axis.var for axis in self.axes
         )
 
     @property
     def operands(self) -> tuple[Expr, ...]:
-        return self.term, self.where, self.init, self.label
+        return *self.terms, self.where, *self.init
 
-    def rebuild(self, operands: Sequence[Expr]) -> Expr:
-        return Reduce(self.kind, self.axes, *operands)
+    def rebuild(self, operands: Sequence[Expr]) -> Reduce:
+        count = len(self.terms)
+        return Reduce(self.reducer, self.axes, tuple(operands[:count]), operands[count], tuple(operands[count + 1 :]))
+
+    def having(self, **changes: Any) -> Reduce:
+        """The same reduction, but for the given fields."""
+        return Reduce(*[changes.get(each.name, getattr(self, each.name)) for each in fields(self)])
 
     @property
-    def is_ordered(self) -> bool:
-        """Whether the order of the terms matters beyond rounding. A float product may overflow before it meets a 0."""
-        return self.kind in ("last", "argmax", "argmin") or self.kind == "prod" and is_float(self.dtype)
+    def totals(self) -> tuple[Expr, ...]:
+        return self, *[Part(self, position) for position in range(1, len(self.init))]
+
+    @property
+    def parameters(self) -> tuple[Expr, ...]:
+        return self.terms[len(self.init) :]
+
+
+@dataclass(eq=False)
+class Part(Expr):
+    """A total of `reduction` other than the first."""
+
+    reduction: Reduce
+    position: int
+
+    def __post_init__(self) -> None:
+        self._derive(self.reduction.init[self.position].dtype, 1)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.reduction,)
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        assert isinstance(operands[0], Reduce)
+        return Part(operands[0], self.position)
 
 
 def const(value: Any, dtype: DType) -> Expr:
@@ -225,12 +286,6 @@ def constant_value(expr: Expr) -> Any:
     if isinstance(expr, Index):
         return expr.constant
     return True if expr is TRUE else False if expr is FALSE else None
-
-
-def identity(kind: ReduceKind, dtype: DType) -> Expr:
-    """The value that combining with changes nothing."""
-    least, greatest = value_range(dtype)
-    return const({"prod": 1, "max": least, "argmax": least, "min": greatest, "argmin": greatest}.get(kind, 0), dtype)
 
 
 def call(op: str, *args: Expr) -> Expr:
@@ -280,7 +335,7 @@ def split_condition(cond: Expr) -> tuple[Cond, Expr]:
     return all_of(static), data
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
+def walk(*roots: Expr, operands: Callable[[Expr], Sequence[Expr]] = attrgetter("operands")) -> Iterator[Expr]:
     """Every distinct node once, operands first."""
     seen: set[Expr] = set()
     pending = [(root, False) for root in reversed(roots)]
@@ -291,11 +346,22 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         elif node not in seen:
             seen.add(node)
             pending.append((node, True))
-            pending += [(operand, False) for operand in reversed(node.operands)]
+            pending += [(operand, False) for operand in reversed(operands(node))]
 
 
 def reads(*roots: Expr) -> list[Read]:
     return [node for node in walk(*roots) if isinstance(node, Read)]
+
+
+def reductions(*roots: Expr) -> list[Reduce]:
+    """Inner ones first."""
+    return [node for node in walk(*roots) if isinstance(node, Reduce)]
+
+
+def outermost_reductions(*roots: Expr) -> list[Reduce]:
+    found = reductions(*roots)
+    nested = {inner for node in found for inner in walk(*node.operands)}
+    return [node for node in found if node not in nested]
 
 
 def can_fail(*roots: Expr) -> bool:
@@ -320,9 +386,12 @@ def reached(root: Expr, ignoring: Expr | None = None) -> dict[Expr, Expr]:
     return paths
 
 
-def combine(kind: ReduceKind, total: Expr, term: Expr) -> Expr:
-    """One step of a reduction that needs no label."""
-    return term if kind == "last" else call({"sum": "add", "prod": "mul"}.get(kind, f"{kind}imum"), total, term)
+def path_to(node: Expr, *roots: Expr) -> Expr:
+    """The condition under which evaluating `roots` evaluates `node`."""
+    path: Expr = FALSE
+    for root in roots:
+        path = call("or", path, reached(root, node).get(node, FALSE))
+    return path
 
 
 def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:

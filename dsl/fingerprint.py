@@ -6,11 +6,11 @@ import hashlib
 from collections.abc import Iterable
 
 from tilewright.dsl.conditions import Comparison, Junction
-from tilewright.dsl.expr import Array, Axis, Call, Const, Fail, Read, Reduce, walk
+from tilewright.dsl.expr import Array, Axis, Call, Const, Fail, Part, Read, Reduce, Reducer, Slot, walk
 from tilewright.dsl.index import Atom, Index, Var
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.stages import Stage
-from tilewright.dsl.tensors import Compute, Constant, Program, Scatter, expressions, topological
+from tilewright.dsl.stages import Scatter, Stage, Total
+from tilewright.dsl.tensors import Compute, Constant, Program, Scattered, expressions, topological
 
 
 class _Digest:
@@ -64,12 +64,20 @@ class _Digest:
                     self.add(op)
                 case Fail(message) if self._messages:
                     self.add(message)
-                case Reduce(kind, axes):
-                    self.add(kind)
+                case Part(_, position) | Total(position):
+                    self.add(position)
+                case Slot(joining, position):
+                    self.add(joining, position)
+                case Reduce(reducer, axes):
+                    self.reducer(reducer)
                     self.axes(axes)
             self.add(type(node).__name__, node.dtype.name, [self._numbers[operand] for operand in node.operands])
             self._number(node)
         self.add([self._numbers[root] for root in roots])
+
+    def reducer(self, reducer: Reducer) -> None:
+        self.add(reducer.name, reducer.is_ordered)
+        self.expressions(*reducer.init, *reducer.step)
 
     def program(self, program: Program) -> None:
         for array in [*program.inputs, *topological(program.outputs), *program.outputs]:
@@ -77,9 +85,9 @@ class _Digest:
             self.array(array)
             if isinstance(array, Compute):
                 self.axes(array.axes)
-            elif isinstance(array, Scatter):
-                self.add(array.combine)
-                self.axes(array.over)
+            elif isinstance(array, Scattered):
+                self.reducer(array.reducer)
+                self.axes(array.over + array.cells)
             self.expressions(*expressions(array))
 
 
@@ -101,6 +109,8 @@ def stage_structure(stage: Stage) -> str:
     digest = _Digest(names=False)
     digest.array(stage.array)
     digest.axes(stage.axes + stage.reduce_axes)
-    digest.add(stage.combine)
-    digest.expressions(stage.body, stage.domain, stage.where, stage.init, *stage.at)
+    if isinstance(stage, Scatter):
+        digest.reducer(stage.reducer)
+        digest.expressions(*stage.fill.expressions)
+    digest.expressions(*stage.expressions, stage.domain, *stage.at)
     return digest.finish()[:20]

@@ -10,20 +10,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright.dsl.conditions import TRUE, all_of, conjuncts, within
-from tilewright.dsl.dtypes import INT32, INT64, value_range, working_dtype
+from tilewright.dsl.dtypes import INT32, INT64, working_dtype
 from tilewright.dsl.expr import (
     Array,
     Axis,
     Cast,
     Read,
     Reduce,
-    ReduceKind,
+    Reducer,
     Select,
     call,
     cast,
     const,
     fresh_axes,
-    identity,
     reads,
     replace,
     row_major,
@@ -44,7 +43,8 @@ from tilewright.dsl.handles import axis_names, in_range
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, Var, fresh_var, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import recording
-from tilewright.dsl.tensors import Compute, Scatter, expressions, topological
+from tilewright.dsl.reducers import adding, first_extreme, greatest, least, reduce_with
+from tilewright.dsl.tensors import Compute, Scattered, expressions, topological
 
 Axes = tuple[Axis, ...]
 
@@ -84,10 +84,10 @@ def _stored(value: Expr, scope: Axes, guard: Expr, name: str) -> Read:
     return Read(_compute(axes, body, name), _point(axes))
 
 
-def _reduce(kind: ReduceKind, axes: Axes, term: Expr, where: Expr, init: Expr, label: Expr = ZERO) -> Reduce:
+def _reduce(reducer: Reducer, axes: Axes, terms: Sequence[Expr], where: Expr) -> Reduce:
     """A reduction with axes of its own."""
-    own, operands = _renamed(axes, term, where, init, label)
-    return Reduce(kind, own, *operands)
+    own, (where, *terms) = _renamed(axes, where, *terms)
+    return reduce_with(reducer, own, terms, where)
 
 
 def _position(axes: Axes) -> Expr:
@@ -135,7 +135,7 @@ class _Backward:
         if stage not in self.shares:
             return
         gradient = self._gradient(stage)
-        if isinstance(stage, Scatter):
+        if isinstance(stage, Scattered):
             self._scatter(stage, gradient(stage.at))
         elif isinstance(stage, Compute):
             body, here = stage.body, gradient(_point(stage.axes))
@@ -152,7 +152,8 @@ class _Backward:
         stored: dict[Expr, Read] = {}
         for node, paths in evaluated_when(root).items():
             if isinstance(node, Reduce):
-                stored[node] = _stored(node, scope, then_also(guard, replace(condition(paths), stored)), node.kind)
+                needed = then_also(guard, replace(condition(paths), stored))
+                stored[node] = _stored(node, scope, needed, node.reducer.name)
                 if node in varying(node, self.varies):
                     self.varies.add(stored[node].array)
         root = replace(root, stored)
@@ -171,7 +172,7 @@ class _Backward:
         ]
         if all(var or (i, n) == (ZERO, ONE) for var, i, n in zip(direct, read.indices, array.shape, strict=True)):
             summed = tuple(axis for axis in scope if axis.var not in direct)
-            total = _reduce("sum", summed, value, guard, const(0, value.dtype)) if summed else or_zero(guard, value)
+            total = _reduce(adding(value.dtype), summed, [value], guard) if summed else or_zero(guard, value)
             self.shares.setdefault(array, []).append(_Share(tuple(direct), total))
             return
         static, data = split_condition(guard)
@@ -179,51 +180,48 @@ class _Backward:
         if read.static is not None:  # a scatter drops targets outside without being told
             guard = call("and", all_of(part for part in conjuncts(static) if part not in conjuncts(landed)), data)
         over, (value, guard, *at) = _renamed(scope, value, guard, *read.indices)
-        spread = Scatter("", array.shape, value.dtype, over, tuple(at), value, guard, "sum", const(0, value.dtype))
+        reducer = adding(value.dtype)
+        spread = Scattered("", array.shape, value.dtype, over, tuple(at), value, guard, reducer, reducer.init[0])
         self.add_whole(array, _added(spread, f"d_{array.name or 'stage'}_part"))
 
     def _reduction(self, node: Reduce, gradient: Expr, scope: Axes, guard: Expr) -> None:
-        term, where = node.term, node.where
-        if node.kind in ("max", "min"):
-            if (
-                isinstance(term, Select)
-                and isinstance(term.cond, Cond)
-                and term.otherwise is identity(node.kind, term.dtype)
-            ):
+        term, where, operation = node.terms[0], node.where, node.reducer.operation()
+        if operation in ("maximum", "minimum"):
+            if isinstance(term, Select) and isinstance(term.cond, Cond) and term.otherwise is node.reducer.init[0]:
                 where, term = call("and", where, term.cond), term.then  # padding must not win a tie
             position = _position(node.axes)
-            kind: ReduceKind = "argmax" if node.kind == "max" else "argmin"
-            first = _reduce(kind, node.axes, term, where, const(-1, position.dtype), position)
-            where = call("and", where, call("eq", _stored(first, scope, guard, kind), position))
-        elif node.kind == "prod":
+            extreme = (greatest if operation == "maximum" else least)(term.dtype)
+            first = _reduce(first_extreme(extreme, position.dtype), node.axes, [position, term], where)
+            where = call("and", where, call("eq", _stored(first, scope, guard, first.reducer.name), position))
+        elif operation == "mul":
             gradient = call("mul", gradient, cast(self._other_factors(node, scope, guard), gradient.dtype))
         self._expression(term, gradient, scope + node.axes, then_also(guard, where))
 
     def _other_factors(self, node: Reduce, scope: Axes, guard: Expr) -> Expr:
         """The product of all terms but the current one, which may be 0."""
-        is_zero = call("eq", node.term, const(0, node.dtype))
-        factor = select(is_zero, const(1, node.dtype), node.term)
-        nonzero = _stored(_reduce("prod", node.axes, factor, node.where, node.init), scope, guard, "nonzero_product")
-        counted = _reduce("sum", node.axes, cast(is_zero, INT64), node.where, const(0, INT64))
+        is_zero = call("eq", node.terms[0], const(0, node.dtype))
+        factor = select(is_zero, const(1, node.dtype), node.terms[0])
+        nonzero = _stored(_reduce(node.reducer, node.axes, [factor], node.where), scope, guard, "nonzero_product")
+        counted = _reduce(adding(INT64), node.axes, [cast(is_zero, INT64)], node.where)
         zeros = _stored(counted, scope, guard, "zeros")
         return or_zero(call("eq", zeros, cast(is_zero, INT64)), call("div", nonzero, factor))
 
-    def _scatter(self, stage: Scatter, gradient: Expr) -> None:
+    def _scatter(self, stage: Scattered, gradient: Expr) -> None:
         guard = then_also(stage.where, in_range(list(zip(stage.at, stage.shape, strict=True))))
-        if stage.combine == "sum":
+        operation = stage.reducer.operation()
+        if operation == "add":
             stage.value = self._expression(stage.value, gradient, stage.over, guard)
             return
         position, value, competes = _position(stage.over), stage.value, guard
-        if stage.combine != "last":
+        if operation:
             if not isinstance(value, Read):  # computed twice, it might round differently and match nothing
                 stage.value = _stored(value, stage.over, guard, "candidates")
-            ordered = (stage.init, stage.value) if stage.combine == "max" else (stage.value, stage.init)
+            ordered = (stage.init, stage.value) if operation == "maximum" else (stage.value, stage.init)
             ties = call("and", call("eq", stage.value, Read(stage, stage.at)), call("lt", *ordered))
             competes = then_also(guard, call("or", ties, call("ne", stage.value, stage.value)))
         over, (label, competes, *at) = _renamed(stage.over, position, competes, *stage.at)
-        nobody = const(value_range(position.dtype)[stage.combine != "last"], position.dtype)
-        winner = Scatter("", stage.shape, position.dtype, over, tuple(at), label, competes,
-                         "max" if stage.combine == "last" else "min", nobody)  # fmt: skip
+        pick = (least if operation else greatest)(position.dtype)  # the first of equal extremes, but the last to be set
+        winner = Scattered("", stage.shape, position.dtype, over, tuple(at), label, competes, pick, pick.init[0])
         won = call("eq", Read(_added(winner, "winner"), stage.at), position)
         self._expression(value, gradient, stage.over, then_also(guard, won))
 

@@ -168,7 +168,7 @@ def varying(root: Expr, arrays: Collection[Array]) -> set[Expr]:
             case Select():
                 varies = node.then in found or node.otherwise in found
             case Reduce():
-                varies = node.term in found and not node.kind.startswith("arg")
+                varies = is_float(node.dtype) and not found.isdisjoint(node.terms)
             case _:
                 varies = False
         if varies:

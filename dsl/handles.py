@@ -153,11 +153,11 @@ class Tensor(Operand, Quantised):
 
     def max(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         """The greatest element (NaN if any is) along `axis`: one, several, or by default all."""
-        return self._total(functools.partial(totals.extreme, greatest=True), axis, keepdims)
+        return self._total(functools.partial(totals.extreme, is_max=True), axis, keepdims)
 
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         """The least element (NaN if any is) along `axis`: one, several, or by default all."""
-        return self._total(functools.partial(totals.extreme, greatest=False), axis, keepdims)
+        return self._total(functools.partial(totals.extreme, is_max=False), axis, keepdims)
 
     def __matmul__(self, other: Any) -> Tensor:
         return _contract(lambda sources: matrix_product(*sources), self, other)

@@ -55,13 +55,26 @@ class Var(Atom):
     def __str__(self) -> str:
         return self.name
 
+    def fresh(self, name: str = "") -> Var:
+        """Another variable in the same role."""
+        return type(self)(name or self.name, SERIALS.fresh())
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled_var, (self.name, self.serial)
+        return _unpickled_var, (type(self), self.name, self.serial)
 
 
-def _unpickled_var(name: str, serial: int) -> Var:
+class Phase(Var):
+    """The minor digit of an axis that was split by its period. Loops and copies of the axis keep that role."""
+
+
+def _unpickled_var(role: type[Var], name: str, serial: int) -> Var:
     SERIALS.continue_after(serial)
-    return Var(name, serial)
+    return role(name, serial)
+
+
+def fresh_phase(axis: Var) -> Var:
+    """Schedule files know it by this name."""
+    return Phase(f"{axis.name}_phase", SERIALS.fresh())
 
 
 def fresh_var(name: str) -> Var:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import builtins
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from tilewright.dsl import dtypes
 from tilewright.dsl.conditions import TRUE, less
+from tilewright.dsl.dtypes import DType
 from tilewright.dsl.errors import Error, suggest
 from tilewright.dsl.expr import (
     Axis,
@@ -16,10 +17,9 @@ from tilewright.dsl.expr import (
     Fail,
     Read,
     Reduce,
-    ReduceKind,
+    Reducer,
     cast,
     const,
-    identity,
     row_major,
     select,
     walk,
@@ -33,16 +33,17 @@ from tilewright.dsl.handles import (
     make_axes,
     size_value,
 )
-from tilewright.dsl.index import ZERO, Cond, product
+from tilewright.dsl.index import Cond, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import add_requirement, recording
+from tilewright.dsl.reducers import adding, first_extreme, greatest, last, least, multiplying, reduce_with
 from tilewright.dsl.scalars import Scalar, as_condition, as_scalar, as_term, common_dtype, convert, is_weak_float
 from tilewright.dsl.spec import as_extent, as_extents
-from tilewright.dsl.tensors import Scatter
+from tilewright.dsl.tensors import Scattered
 from tilewright.dsl.weak_floats import widened_term
 
 Formula = Callable[..., Any]
-_COMBINE: dict[str, Literal["sum", "max", "min", "last"]] = {"add": "sum", "max": "max", "min": "min", "set": "last"}
+_COMBINE = {"add": adding, "max": greatest, "min": least, "set": last}
 
 
 def size(value: Any) -> Any:
@@ -96,57 +97,87 @@ def _accumulator(value: dtypes.DType, asked: Any) -> tuple[dtypes.DType, dtypes.
     return gathered, value if dtypes.is_float(value) else gathered
 
 
-def _reduction(kind: ReduceKind, meaning: str) -> Callable[..., Scalar]:
-    def reduction(term: Formula, over: Any, *, where: Formula | None = None, dtype: Any = None) -> Scalar:
-        axes = _axes_of(term, over, "r")
-        at = axis_values(axes)
-        value = _one_value(term(*at))
-        node, weak = as_term(value, dtype), is_weak_float(value) and dtype is None
-        counted = TRUE if where is None else as_condition(where(*at))
-        if kind in ("sum", "prod"):
-            gathered, result = _accumulator(node.dtype, dtype)
-            node = widened_term(node, gathered)
-        else:
-            for axis in axes if where is None else ():
-                add_requirement(less(0, axis.extent), f"tw.{kind} over {axis.var} of extent {axis.extent} has no terms")
-            if kind in ("argmax", "argmin"):
-                return _position_of_extreme(kind, axes, node, counted, dtype)
-            result = node.dtype if dtype is None else dtypes.as_dtype(dtype)
-            node = cast(node, result)
-        if node.dtype != dtypes.BOOL:
-            return Scalar(cast(Reduce(kind, axes, node, counted, identity(kind, node.dtype), ZERO), result), weak)
-        any_true = kind in ("sum", "max")
-        start = const(not any_true, dtypes.UINT8)
-        return Scalar(
-            Cast(Reduce("max" if any_true else "min", axes, cast(node, start.dtype), counted, start, ZERO), result)
-        )
+def _terms(term: Formula, over: Any, where: Formula | None) -> tuple[tuple[Axis, ...], Any, Expr]:
+    """The axes of a reduction, what `term` gives on them, and where that counts."""
+    axes = _axes_of(term, over, "r")
+    at = axis_values(axes)
+    return axes, term(*at), TRUE if where is None else as_condition(where(*at))
 
-    reduction.__name__ = reduction.__qualname__ = kind
+
+def _term(result: Any, dtype: Any) -> tuple[Expr, bool]:
+    """A term, and whether its total is a weak float."""
+    value = _one_value(result)
+    return as_term(value, dtype), is_weak_float(value) and dtype is None
+
+
+def _require_terms(name: str, axes: tuple[Axis, ...], where: Formula | None) -> None:
+    for var, extent in axes if where is None else ():
+        add_requirement(less(0, extent), f"tw.{name} over {var} of extent {extent} has no terms")
+
+
+def _total(reducer: Callable[[DType], Reducer], axes: tuple[Axis, ...], term: Expr, where: Expr, dtype: DType) -> Expr:
+    if term.dtype != dtypes.BOOL:
+        return cast(reduce_with(reducer(term.dtype), axes, [term], where), dtype)
+    any_true = reducer in (adding, greatest)
+    extreme = (greatest if any_true else least)(dtypes.UINT8)
+    start = const(not any_true, dtypes.UINT8)
+    return Cast(Reduce(extreme, axes, (cast(term, start.dtype),), where, (start,)), dtype)
+
+
+def _described(reduction: Callable[..., Scalar], name: str, meaning: str) -> Callable[..., Scalar]:
+    reduction.__name__ = reduction.__qualname__ = name
     reduction.__doc__ = f"{meaning} `term(*r)` for every `r` below `over` where `where(*r)` holds."
     return reduction
 
 
-def _position_of_extreme(kind: ReduceKind, axes: tuple[Axis, ...], term: Expr, where: Expr, dtype: Any) -> Scalar:
-    count = product(axis.extent for axis in axes)
-    result = dtypes.INT32 if dtype is None else dtypes.as_dtype(dtype)
-    if not dtypes.is_integer(result):
-        raise Error(f"tw.{kind} gives a position, so its dtype must be an integer, not {result}")
-    gathered = dtypes.INT64 if result.itemsize == 8 else dtypes.INT32
-    most = builtins.min(int(dtypes.value_range(result)[1]), int(dtypes.value_range(gathered)[1])) + 1
-    if gathered == dtypes.INT32:
-        add_requirement(
-            less(count, most + 1), f"{count} positions do not fit {result}: pass dtype='int64' to tw.{kind}"
-        )
-    term = cast(term, dtypes.UINT8) if term.dtype == dtypes.BOOL else term
-    return Scalar(cast(Reduce(kind, axes, term, where, const(-1, gathered), cast(row_major(axes), gathered)), result))
+def _accumulating(name: str, reducer: Callable[[DType], Reducer], meaning: str) -> Callable[..., Scalar]:
+    def reduction(term: Formula, over: Any, *, where: Formula | None = None, dtype: Any = None) -> Scalar:
+        axes, value, counted = _terms(term, over, where)
+        node, weak = _term(value, dtype)
+        gathered, result = _accumulator(node.dtype, dtype)
+        return Scalar(_total(reducer, axes, widened_term(node, gathered), counted, result), weak)
+
+    return _described(reduction, name, meaning)
 
 
-sum = _reduction("sum", "The sum of")
-prod = _reduction("prod", "The product of")
-max = _reduction("max", "The greatest (NaN if any is) of")
-min = _reduction("min", "The least (NaN if any is) of")
-argmax = _reduction("argmax", "The row-major position (-1 if none) of the first NaN, or else first greatest, of")
-argmin = _reduction("argmin", "The row-major position (-1 if none) of the first NaN, or else first least, of")
+def _extreme(name: str, reducer: Callable[[DType], Reducer], meaning: str) -> Callable[..., Scalar]:
+    def reduction(term: Formula, over: Any, *, where: Formula | None = None, dtype: Any = None) -> Scalar:
+        axes, value, counted = _terms(term, over, where)
+        node, weak = _term(value, dtype)
+        _require_terms(name, axes, where)
+        result = node.dtype if dtype is None else dtypes.as_dtype(dtype)
+        return Scalar(_total(reducer, axes, cast(node, result), counted, result), weak)
+
+    return _described(reduction, name, meaning)
+
+
+def _position_of_extreme(name: str, reducer: Callable[[DType], Reducer], meaning: str) -> Callable[..., Scalar]:
+    def reduction(term: Formula, over: Any, *, where: Formula | None = None, dtype: Any = None) -> Scalar:
+        axes, value, counted = _terms(term, over, where)
+        node, _ = _term(value, dtype)
+        _require_terms(name, axes, where)
+        count = product(axis.extent for axis in axes)
+        result = dtypes.INT32 if dtype is None else dtypes.as_dtype(dtype)
+        if not dtypes.is_integer(result):
+            raise Error(f"tw.{name} gives a position, so its dtype must be an integer, not {result}")
+        gathered = dtypes.INT64 if result.itemsize == 8 else dtypes.INT32
+        most = builtins.min(int(dtypes.value_range(result)[1]), int(dtypes.value_range(gathered)[1])) + 1
+        if gathered == dtypes.INT32:
+            message = f"{count} positions do not fit {result}: pass dtype='int64' to tw.{name}"
+            add_requirement(less(count, most + 1), message)
+        node = cast(node, dtypes.UINT8) if node.dtype == dtypes.BOOL else node
+        terms = cast(row_major(axes), gathered), node
+        return Scalar(cast(reduce_with(first_extreme(reducer(node.dtype), gathered), axes, terms, counted), result))
+
+    return _described(reduction, name, f"The row-major position (-1 if none) of the first NaN, or else {meaning}, of")
+
+
+sum = _accumulating("sum", adding, "The sum of")
+prod = _accumulating("prod", multiplying, "The product of")
+max = _extreme("max", greatest, "The greatest (NaN if any is) of")
+min = _extreme("min", least, "The least (NaN if any is) of")
+argmax = _position_of_extreme("argmax", greatest, "first greatest")
+argmin = _position_of_extreme("argmin", least, "first least")
 
 
 def scatter(
@@ -188,7 +219,7 @@ def scatter(
     how = _COMBINE[combine]
     if gathered == dtypes.BOOL:  # held as 0 or 1, of which a sum is the greatest
         term, start = (Scalar(as_condition(each)) for each in (term, start))
-        gathered, how = dtypes.UINT8, "max" if how == "sum" else how
+        gathered, how = dtypes.UINT8, greatest if how is adding else how
     counted = TRUE if where is None else as_condition(where(*point))
     if outside == "error":
         message = f"a scatter's target lies outside its tensor of shape ({', '.join(map(str, extents))})"
@@ -196,9 +227,8 @@ def scatter(
         counted = select(counted, landed, const(False, dtypes.BOOL))
     node = convert(term, gathered) if term.weak else widened_term(term.node, gathered)
     label = _stage_name(name)
-    stage = Scatter(
-        label * (gathered == result), extents, gathered, axes, target, node, counted, how, convert(start, gathered)
-    )
+    own_name = label if gathered == result else ""
+    stage = Scattered(own_name, extents, gathered, axes, target, node, counted, how(gathered), convert(start, gathered))
     recording().add_stage(stage)
     if gathered == result:
         return Tensor(stage)

@@ -8,3 +8,6 @@ MAX_INDEX_FACTOR = 2**39  # likewise for the numbers in an index, which could ot
 MAX_EXTENT = 2**48
 MAX_UNROLLED_STATEMENTS = 8192
 MAX_VECTOR_LANES = 256
+
+# That a term of a float sum may pass through. Each costs up to eps / 2, and the language promises 100 * eps.
+MOST_ROUNDINGS = 198

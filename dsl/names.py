@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-_PHASE = "_phase"
-
 
 class Names:
     """Names in use, in the order in which they were taken."""
@@ -24,12 +22,3 @@ class Names:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._repeats)
-
-
-def phase_name(axis: str) -> str:
-    return axis + _PHASE
-
-
-def is_phase_name(axis: str) -> bool:
-    """Packs and other copies of a stage keep the names of its axes, and nothing else about them."""
-    return axis.endswith(_PHASE)

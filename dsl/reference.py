@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.dlpack import as_array
-from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.errors import Error, suggest
-from tilewright.dsl.expr import Array, const
+from tilewright.dsl.expr import Array
 from tilewright.dsl.index import Var
-from tilewright.dsl.reference_blocks import Block, Run, Total, flat_offsets, round_total
-from tilewright.dsl.reference_scalars import Data, Value, either_fault, pick, unbounded_where, wide
-from tilewright.dsl.tensors import Compute, Constant, Program, Scatter, producers, topological
+from tilewright.dsl.reference_blocks import Block, Run
+from tilewright.dsl.reference_scalars import Data, Value, wide
+from tilewright.dsl.reference_stages import run_stage
+from tilewright.dsl.stages import Stage, stages_as_written
+from tilewright.dsl.tensors import Constant, Program
 
 NDArray: TypeAlias = npt.NDArray[Any]
 
@@ -28,14 +27,18 @@ def evaluate(program: Program, inputs: Sequence[Any], sizes: Mapping[str, int]) 
 
 
 def evaluate_with_tolerances(
-    program: Program, inputs: Sequence[Any], sizes: Mapping[str, int], precision: str = "exact"
+    program: Program,
+    inputs: Sequence[Any],
+    sizes: Mapping[str, int],
+    precision: str = "exact",
+    stages: Sequence[Stage] = (),
 ) -> tuple[tuple[NDArray, ...], tuple[NDArray, ...]]:
     """The outputs and, for each element, how far a correct kernel may be from it: 0 for copies and integers.
 
     Rounding is followed through every stage, so that a tolerance is infinite only where rounding can decide a branch,
-    an index or an overflow.
+    an index or an overflow. `stages` take the place of the program's own definitions.
     """
-    results = _run_program(program, inputs, sizes, Run(bounded=True, tf32=precision == "tf32"))
+    results = _run_program(program, inputs, sizes, Run(bounded=True, tf32=precision == "tf32"), stages)
     bounds = [np.broadcast_to(0.0, data.shape) if error is None else error for data, error, _ in results]
     return tuple(value.data for value in results), tuple(bounds)
 
@@ -55,12 +58,19 @@ def mismatches(got: NDArray, want: NDArray, tolerance: NDArray) -> NDArray:
 
 
 def evaluate_arrays(arrays: Sequence[Array]) -> list[NDArray]:
-    """The values of stages that depend on constants alone."""
+    """The values of tensors that depend on constants alone."""
+    return evaluate_stages(stages_as_written(arrays), arrays)
+
+
+def evaluate_stages(stages: Sequence[Stage], outputs: Sequence[Array]) -> list[NDArray]:
+    """The same, from the stages that compute them."""
     with np.errstate(all="ignore"):
-        return [value.data for value in _run_stages(arrays, Block(Run(), {}))]
+        return [value.data for value in _run_stages(stages, outputs, Block(Run(), {}))]
 
 
-def _run_program(program: Program, inputs: Sequence[Any], sizes: Mapping[str, int], run: Run) -> list[Value]:
+def _run_program(
+    program: Program, inputs: Sequence[Any], sizes: Mapping[str, int], run: Run, stages: Sequence[Stage] = ()
+) -> list[Value]:
     given = [as_array(x) for x in inputs]
     root = Block(run, _bind_sizes(program, given, sizes))
     with np.errstate(all="ignore"):
@@ -72,7 +82,7 @@ def _run_program(program: Program, inputs: Sequence[Any], sizes: Mapping[str, in
         for cond, message in program.requirements:
             if not root.holds(cond):
                 raise Error(f"{program.name}: {message}")
-        return _run_stages(program.outputs, root)
+        return _run_stages(stages or stages_as_written(program.outputs), program.outputs, root)
 
 
 def _bind_sizes(program: Program, inputs: Sequence[NDArray], sizes: Mapping[str, int]) -> dict[Var, Data]:
@@ -92,95 +102,17 @@ def _bind_sizes(program: Program, inputs: Sequence[NDArray], sizes: Mapping[str,
     return {var: np.int64(known[var.name]) for var in program.sizes}
 
 
-def _run_stages(outputs: Sequence[Array], root: Block) -> list[Value]:
+def _run_stages(stages: Sequence[Stage], outputs: Sequence[Array], root: Block) -> list[Value]:
     done = root.run.arrays
-    order = topological(outputs)
-    last_user = {producer: array for array in order for producer in producers(array)}
-    for array in order:
-        if isinstance(array, Constant):
-            done[array] = Value(array.data)
-        elif isinstance(array, Compute | Scatter):
-            shape = tuple(map(root.extent, array.shape))
-            try:
-                done[array] = (
-                    _compute(array, shape, root) if isinstance(array, Compute) else _scatter(array, shape, root)
-                )
-            except MemoryError:
-                raise Error(f"there is not enough memory for {array.name} of shape {shape}") from None
-        for producer in producers(array):
-            if last_user[producer] is array and producer not in outputs:
+    last_user = {producer: stage for stage in stages for producer in stage.producers}
+    done.update({array: Value(array.data) for array in [*last_user, *outputs] if isinstance(array, Constant)})
+    for stage in stages:
+        try:
+            done.update(zip(stage.arrays, run_stage(stage, root), strict=True))
+        except MemoryError:
+            shape = tuple(map(root.extent, stage.array.shape))
+            raise Error(f"there is not enough memory for {stage.name} of shape {shape}") from None
+        for producer in stage.producers:
+            if last_user[producer] is stage and producer not in outputs:
                 del done[producer]
     return [done[array] for array in outputs]
-
-
-def _raise_for(fault: Data, run: Run) -> None:
-    if fault is not None and np.any(fault):
-        raise Error(run.failures[int(np.max(fault)) - 1])
-
-
-def _compute(stage: Compute, shape: tuple[int, ...], root: Block) -> Value:
-    data, error = np.empty(shape, stage.dtype), None
-    for block in root.split(stage.axes, [[axis.var for axis in stage.axes]]):
-        (value,) = block.evaluate(stage.body)
-        _raise_for(value.fault, root.run)
-        data[block.spans] = value.data
-        if value.error is not None:
-            error = np.zeros(shape) if error is None else error
-            error[block.spans] = value.error
-    return Value(data, error)
-
-
-def _scatter(stage: Scatter, shape: tuple[int, ...], root: Block) -> Value:
-    adds, run = stage.combine == "sum", root.run
-    adds_floats = adds and is_float(stage.dtype)
-    placing = stage.where.variables.union(*[position.variables for position in stage.at])
-    summed = [axis for axis in stage.over if adds and axis.var not in placing]  # these can be a matrix product
-    spread = [axis for axis in stage.over if axis not in summed]
-    depth = math.prod(root.extent(axis.extent) for axis in summed)
-    size = math.prod(shape)
-    data = np.full(size, root.evaluate(stage.init)[0].data, np.float64 if adds_floats else stage.dtype)
-    magnitude = np.nan_to_num(np.abs(data), posinf=0) if adds_floats and run.bounded else None
-    error = None
-    for block in root.split(spread, [[axis.var for axis in spread]], ordered=not adds) if depth else ():
-        where, *at = block.evaluate(stage.where, *stage.at)
-        landed = where.data
-        for position, extent in sorted(zip(at, shape, strict=True), key=lambda pair: np.size(pair[0].data)):
-            landed = landed & ((position.data >= 0) & (position.data < extent))
-        if adds:
-            value, sizes = block.add_up(summed, stage.value, TRUE, const(0, stage.dtype))
-        else:
-            value, sizes = block.evaluate(stage.value)[0], None
-        misplaced = pick(where.data, either_fault(*[position.fault for position in at]), None)
-        _raise_for(either_fault(where.fault, misplaced, pick(landed, value.fault, None)), run)
-        landed = np.broadcast_to(landed, block.lengths)
-        offsets = _only(landed, flat_offsets([position.data for position in at], shape))
-        _combine(stage.combine, data, offsets, _only(landed, value.data))
-        if magnitude is not None:
-            np.add.at(magnitude, offsets, _only(landed, sizes))
-        doubt = either_fault(where.error, *[position.error for position in at])
-        if value.error is not None or doubt is not None:
-            error = np.zeros(size) if error is None else error
-            if value.error is not None:
-                (np.add if adds else np.maximum).at(error, offsets, _only(landed, value.error))
-            error = unbounded_where(None if doubt is None else np.max(doubt), error)
-    result = Value(data, error)
-    if adds_floats:
-        count = math.prod(root.extent(axis.extent) for axis in stage.over) // max(size, 1) + depth
-        result = round_total(Total(result, magnitude), stage.dtype, count, run.tf32)
-    return Value(result.data.reshape(shape), None if result.error is None else result.error.reshape(shape))
-
-
-def _only(chosen: NDArray, part: Data) -> Data:
-    return np.broadcast_to(part, chosen.shape)[chosen]
-
-
-def _combine(how: str, data: NDArray, offsets: Data, terms: Data) -> None:
-    if how == "sum":
-        np.add.at(data, offsets, terms)
-    elif how == "last":
-        data[offsets] = terms
-    else:
-        before = data[offsets]
-        (np.maximum if how == "max" else np.minimum).at(data, offsets, terms)
-        tied = (terms == 0) & (data[offsets] == 0)  # of 0.0 and -0.0, the first stays
-        data[offsets[tied][::-1]] = np.where(before == 0, before, terms)[tied][::-1]

@@ -11,11 +11,28 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.dsl.analysis import summed_factors
 from tilewright.dsl.conditions import TRUE, AllOf, IsZero, Junction, NonNegative, NonZero
 from tilewright.dsl.dtypes import FLOAT32, DType, float_limits, is_float
-from tilewright.dsl.expr import Array, Axis, Bitcast, Call, Cast, Const, Fail, Read, Reduce, Select
+from tilewright.dsl.expr import (
+    Array,
+    Axis,
+    Bitcast,
+    Call,
+    Cast,
+    Const,
+    Fail,
+    Part,
+    Read,
+    Reduce,
+    Reducer,
+    Select,
+    Slot,
+    call,
+)
 from tilewright.dsl.index import Atom, Choice, Cond, Div, Index, Max, Min, Mod, Var
 from tilewright.dsl.nodes import Expr
+from tilewright.dsl.reducers import adding, extreme_of, last, slots
 from tilewright.dsl.reference_scalars import (
     Data,
     Value,
@@ -48,7 +65,7 @@ class Run:
     plans: dict[tuple[Expr, ...], list[tuple[Expr, list[Expr]]]] = field(default_factory=dict)
 
 
-class Total(NamedTuple):
+class Sum(NamedTuple):
     """A sum in progress, unrounded. With errors followed, `magnitude` adds up the sizes of its finite terms."""
 
     value: Value
@@ -56,7 +73,7 @@ class Total(NamedTuple):
 
 
 def _children(node: Expr) -> tuple[Expr, ...]:
-    return () if isinstance(node, Reduce) else node.operands
+    return () if isinstance(node, Reduce | Part) else node.operands
 
 
 def _plan(roots: tuple[Expr, ...]) -> list[tuple[Expr, list[Expr]]]:
@@ -85,7 +102,7 @@ def flat_offsets(positions: Sequence[Data], shape: Sequence[int]) -> Data:
     return functools.reduce(np.add, sorted(parts, key=np.size), np.int64(0))
 
 
-def round_total(total: Total, dtype: DType, count: int, tf32: bool) -> Value:
+def round_total(total: Sum, dtype: DType, count: int, tf32: bool) -> Value:
     data, error = np.asarray(total.value.data).astype(dtype), total.value.error
     if total.magnitude is not None:
         # Errors of either sign grow as the root of the count. A bound for the worst case would hide a lost term.
@@ -104,6 +121,7 @@ class Block:
         self.run, self.values, self.rank = run, values, rank
         self.spans: tuple[slice, ...] = ()  # of the axes entered last
         self.lengths: tuple[int, ...] = ()
+        self._tuples: dict[Reduce, list[Value]] = {}  # so that the parts of a reduction share its evaluation
 
     def extent(self, extent: Index) -> int:
         return max(int(self.index(extent)), 0)
@@ -163,12 +181,15 @@ class Block:
         parts = sorted(map(self.holds, cond.parts), key=np.size)
         return functools.reduce(np.logical_and if every else np.logical_or, parts, np.bool_(every))
 
-    def evaluate(self, *roots: Expr) -> list[Value]:
+    def evaluate(self, *roots: Expr, given: Mapping[Expr, Value] | None = None) -> list[Value]:
         if roots not in self.run.plans:
             self.run.plans[roots] = _plan(roots)
         known: dict[Expr, Value] = {}
         for node, finished in self.run.plans[roots]:
-            known[node] = self._node(node, [known[child] for child in _children(node)])
+            if given and node in given:
+                known[node] = given[node]
+            else:
+                known[node] = self._node(node, [known[child] for child in _children(node)])
             for child in finished:
                 del known[child]
         return [known[root] for root in roots]
@@ -195,11 +216,74 @@ class Block:
                 if node.message not in self.run.failures:
                     self.run.failures.append(node.message)
                 return Value(np.zeros((), node.dtype), None, np.int32(self.run.failures.index(node.message) + 1))
+            case Part(reduction, position):
+                return self._totals(reduction)[position]
         assert isinstance(node, Reduce), node
-        if node.kind != "sum":
-            return self._multiply(node) if node.kind == "prod" else self._choose(node)
-        count = math.prod(self.extent(axis.extent) for axis in node.axes)
-        return round_total(self.add_up(node.axes, node.term, node.where, node.init), node.dtype, count, self.run.tf32)
+        return self._totals(node)[0]
+
+    def _totals(self, node: Reduce) -> list[Value]:
+        if len(node.init) == 1:
+            return self._reduce(node)
+        if node not in self._tuples:
+            self._tuples[node] = self._reduce(node)
+        return self._tuples[node]
+
+    def _reduce(self, node: Reduce) -> list[Value]:
+        reducer = node.reducer
+        if all(map(reducer.operation, range(len(node.init)))) and len(node.init) > 1:
+            alone = zip(node.terms, node.init, strict=False)
+            return [
+                self._reduce(Reduce(_alone(reducer, at), node.axes, (term,), node.where, (start,)))[0]
+                for at, (term, start) in enumerate(alone)
+            ]
+        operation = reducer.operation() if len(node.terms) == 1 else None
+        if operation == "add":
+            count = math.prod(self.extent(axis.extent) for axis in node.axes)
+            total = self.add_up(node.axes, node.terms[0], node.where, node.init[0])
+            return [round_total(total, node.dtype, count, self.run.tf32)]
+        if operation == "mul":
+            return [self._multiply(node)]
+        if operation in ("maximum", "minimum") or reducer is last(node.dtype):
+            return self._choose(node, operation)[:1]
+        if extreme := extreme_of(reducer):
+            return self._choose(node, extreme.operation())
+        return self._fold_in_pairs(node)
+
+    def _fold_in_pairs(self, node: Reduce) -> list[Value]:
+        """Any reducer that can merge. Terms that do not count are passed over, rather than taken for its `init`."""
+        count, merge = len(node.init), node.reducer.merge
+        assert merge is not None
+        totals, parameters = self.evaluate(*node.init), self.evaluate(*node.parameters)
+        dtypes = [term.dtype for term in node.terms]
+        places = slots(False, dtypes[:count]) + slots(True, dtypes)
+        fault, doubt, length = either_fault(*[value.fault for value in totals]), None, 0
+
+        def merged(first: Sequence[Value], second: Sequence[Value], has_first: Data, has_second: Data) -> list[Value]:
+            both = self.evaluate(*merge, given=dict(zip(places, [*first, *second, *parameters], strict=True)))
+            return [
+                select_value(Value(has_second), select_value(Value(has_first), joined, b), a)
+                for joined, a, b in zip(both, first, second, strict=True)
+            ]
+
+        for inner in self._whole(node, ordered=True):
+            where, *terms = inner.evaluate(node.where, *node.terms[:count])
+            faults = either_fault(where.fault, pick(where.data, either_fault(*[term.fault for term in terms]), None))
+            fault = either_fault(fault, inner._fold(np.maximum, faults))
+            doubt = either_fault(doubt, inner._fold(np.maximum, where.error))
+            counted, *parts = inner._rows(where.data, *[part for term in terms + parameters for part in term[:2]])
+            rows = [Value(*parts[at : at + 2]) for at in range(0, 2 * count, 2)]
+            length += len(counted)
+            while len(counted) > 1:
+                even = np.arange(0, len(counted), 2)
+                odd = np.minimum(even + 1, len(counted) - 1)
+                has_odd = counted[odd] & (odd > even).reshape(-1, *[1] * (counted.ndim - 1))
+                rows = merged(_taken(rows, even), _taken(rows, odd), counted[even], has_odd)
+                counted = counted[even] | has_odd
+            totals = merged(totals, _taken(rows, 0), np.True_, counted[0])
+        # A kernel may merge in a chain, where errors of either sign grow as the root of its length.
+        errors = [None if total.error is None else total.error * (1 + math.sqrt(length)) for total in totals]
+        pairs = zip(totals, errors, strict=True)
+        return [Value(total.data, unbounded_where(doubt, error), fault) for total, error in pairs]
 
     def _read(self, array: Array, at: list[Value]) -> Value:
         """A read outside gives some other element: only a branch that is not taken can hold one."""
@@ -232,7 +316,7 @@ class Block:
     def _whole(self, node: Reduce, ordered: bool = False) -> Iterator[Block]:
         return self.split(node.axes, [node.variables.union(axis.var for axis in node.axes)], ordered)
 
-    def add_up(self, axes: Sequence[Axis], term: Expr, where: Expr, init: Expr) -> Total:
+    def add_up(self, axes: Sequence[Axis], term: Expr, where: Expr, init: Expr) -> Sum:
         """Floats are multiplied and added in float64; integers wrap."""
         floats = is_float(term.dtype)
         followed = floats and self.run.bounded
@@ -243,11 +327,11 @@ class Block:
             data, fault = np.add(data, part.value.data), either_fault(fault, part.value.fault)
             error = error if part.value.error is None else part.value.error + (0 if error is None else error)
             magnitude = magnitude + part.magnitude if followed else None
-        return Total(Value(data, error, fault), magnitude)
+        return Sum(Value(data, error, fault), magnitude)
 
-    def _partial_sums(self, axes: Sequence[Axis], term: Expr, where: Expr) -> Iterator[Total]:
+    def _partial_sums(self, axes: Sequence[Axis], term: Expr, where: Expr) -> Iterator[Sum]:
         own = {axis.var for axis in axes}
-        factors = term.args if isinstance(term, Call) and term.op == "mul" else (term,)
+        factors = summed_factors(adding(term.dtype), term) or (term,)
         if not (len(factors) == 2 and own and isinstance(where, Cond)):
             yield from self._plain_sums(axes, factors, where)
             return
@@ -270,20 +354,20 @@ class Block:
             piece.values = {**piece.values, **moved}
             yield piece
 
-    def _plain_sums(self, axes: Sequence[Axis], factors: Sequence[Expr], where: Expr) -> Iterator[Total]:
+    def _plain_sums(self, axes: Sequence[Axis], factors: Sequence[Expr], where: Expr) -> Iterator[Sum]:
         group = where.variables.union([axis.var for axis in axes], *[factor.variables for factor in factors])
         return (inner._plain_sum(factors, where) for inner in self.split(axes, [group]))
 
-    def _plain_sum(self, factors: Sequence[Expr], where: Expr) -> Total:
+    def _plain_sum(self, factors: Sequence[Expr], where: Expr) -> Sum:
         counted, *values = self.evaluate(where, *factors)
         floats = is_float(factors[0].dtype)
         values = [value._replace(data=wide(value.data)) if floats else value for value in values]
         term = self._counted(counted, call_value("mul", values, False) if len(values) == 2 else values[0], 0)
         sizes = np.nan_to_num(np.abs(term.data), posinf=0) if floats and self.run.bounded else None
         value = Value(self._fold(np.add, term.data), self._fold(np.add, term.error), self._fold(np.maximum, term.fault))
-        return Total(value, self._fold(np.add, sizes))
+        return Sum(value, self._fold(np.add, sizes))
 
-    def _contract(self, a: Value, b: Value) -> Total | None:
+    def _contract(self, a: Value, b: Value) -> Sum | None:
         """The sum of `a * b` as a matrix product, or None if that could give another answer."""
         parts = [part for value in (a, b) for part in value[:2] if part is not None]
         if a.fault is not None or b.fault is not None or not all(np.isfinite(part).all() for part in parts):
@@ -297,7 +381,7 @@ class Block:
         errors += [self._dot(a.error, np.abs(right))] if a.error is not None else []
         magnitude = self._dot(np.abs(left), np.abs(right)) if floats and self.run.bounded else None
         data = data if floats else data.astype(np.int64).astype(a.data.dtype)
-        return Total(Value(data, sum(errors) if errors else None), magnitude)
+        return Sum(Value(data, sum(errors) if errors else None), magnitude)
 
     def _dot(self, left: Data, right: Data) -> Data:
         a, b = self._rows(wide(left))[0], self._rows(wide(right))[0]
@@ -314,10 +398,10 @@ class Block:
     def _multiply(self, node: Reduce) -> Value:
         """Term by term in the dtype itself, so that it overflows and underflows where the definition does."""
         floats = is_float(node.dtype)
-        data, error, fault = self.evaluate(node.init)[0]
+        data, error, fault = self.evaluate(*node.init)[0]
         upper, count = np.abs(wide(data)), 0
-        for inner in self._whole(node, node.is_ordered):
-            where, term = inner.evaluate(node.where, node.term)
+        for inner in self._whole(node, node.reducer.is_ordered):
+            where, term = inner.evaluate(node.where, node.terms[-1])
             term = inner._counted(where, term, 1)
             terms, so_far = inner._rows(term.data, data)
             data = np.multiply.accumulate(np.concatenate([so_far[:1], terms]), dtype=node.dtype)[-1]
@@ -331,38 +415,47 @@ class Block:
             error = np.nan_to_num(np.abs(upper - np.abs(data)) + rounding(upper, node.dtype, count), posinf=np.inf)
         return Value(result, error, fault)
 
-    def _choose(self, node: Reduce) -> Value:
-        """The reductions whose result is one of their terms, or the label of one."""
-        labelled, last = node.kind.startswith("arg"), node.kind == "last"
-        op = "maximum" if node.kind.endswith("max") else "minimum"
-        result, error, fault = self.evaluate(node.init)[0]
-        best, found = (np.zeros((), node.term.dtype), np.False_) if labelled else (result, np.True_)
+    def _choose(self, node: Reduce, op: str | None) -> list[Value]:
+        """The reductions that pick one term, by `op` or else the last: its label if it has one, and its value."""
+        labelled = len(node.terms) > 1
+        result, error, fault = self.evaluate(node.init[0])[0]
+        best, found = self.evaluate(node.init[-1])[0].data, np.bool_(not labelled)
         for inner in self._whole(node, ordered=True):
-            where, term, label = inner.evaluate(node.where, node.term, node.label if labelled else TRUE)
+            where, term, label = inner.evaluate(node.where, node.terms[-1], node.terms[0] if labelled else TRUE)
             faults = either_fault(where.fault, pick(where.data, either_fault(term.fault, label.fault), None))
             errors = unbounded_where(where.error, pick(where.data, term.error, None))
             fault = either_fault(fault, inner._fold(np.maximum, faults))
             error = either_fault(error, inner._fold(np.maximum, errors))
             counted, terms, labels = inner._rows(where.data, term.data, label.data)
-            position = _winner(counted, terms, None if last else op)[None]
+            position = _winner(counted, terms, op)[None]
             winner, any_counted = np.take_along_axis(terms, position, 0)[0], counted.any(axis=0)
-            beaten = True if last else (operate(op, best, winner) != best) & (best == best) | ~found
+            beaten = True if op is None else (operate(op, best, winner) != best) & (best == best) | ~found
             best, found = np.where(any_counted & beaten, winner, best), found | any_counted
             result = (
                 np.where(any_counted & beaten, np.take_along_axis(labels, position, 0)[0], result) if labelled else best
             )
-        if labelled and error is not None:
-            error = unbounded_where(self._has_rival(node, best, error), None)
-        return Value(result, error, fault)
+        doubt = unbounded_where(self._has_rival(node, best, error), None) if labelled and error is not None else error
+        return [Value(result, doubt, fault), Value(best, error, fault)]
 
     def _has_rival(self, node: Reduce, best: Data, error: Data) -> Data:
         """Whether rounding could let another term win."""
         close = np.int64(0)
         for inner in self._whole(node):
-            where, term = inner.evaluate(node.where, node.term)
+            where, term = inner.evaluate(node.where, node.terms[-1])
             near = where.data & (np.abs(wide(term.data) - best) <= 2 * error)
             close = close + inner._fold(np.add, near.astype(np.int64))
         return (error > 0) & (close > 1) | np.isinf(error)
+
+
+def _alone(reducer: Reducer, position: int) -> Reducer:
+    """The reducer of one total that owes nothing to the others."""
+    dtype, operation = reducer.init[position].dtype, reducer.operation(position)
+    step = (call(operation or "", Slot(False, 0, dtype), Slot(True, 0, dtype)),)
+    return Reducer(reducer.name, reducer.init[position : position + 1], step, reducer.merge and step)
+
+
+def _taken(values: Sequence[Value], rows: Data) -> list[Value]:
+    return [Value(data[rows], None if error is None else error[rows]) for data, error, _ in values]
 
 
 def _winner(counted: Data, terms: Data, op: str | None) -> Data:

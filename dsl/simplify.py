@@ -200,8 +200,9 @@ def _simplify_node(expr: Expr, facts: Facts) -> Expr:
             return simplify(expr.then if cond is TRUE else expr.otherwise, facts)
     if isinstance(expr, Reduce):
         inner = facts.over(expr.axes)
-        term, where, label = (simplify(part, inner) for part in (expr.term, expr.where, expr.label))
-        return Reduce(expr.kind, expr.axes, term, where, simplify(expr.init, facts), label)
+        count = len(expr.terms) + 1  # `init` counts even where there is no term
+        inside = [simplify(part, inner) for part in expr.operands[:count]]
+        return expr.rebuild([*inside, *[simplify(part, facts) for part in expr.init]])
     node = expr.rebuild([simplify(operand, facts) for operand in expr.operands])
     match node:
         case Select(outer, Select(inner_cond, then, inner_otherwise), otherwise) if inner_otherwise is otherwise:

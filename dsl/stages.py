@@ -1,54 +1,67 @@
-"""Stages in normal form: what schedules are written against, and what lowering starts from."""
+"""Stages: the units that are evaluated, rewritten, scheduled and lowered. `analysis` says what one is like."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import TRUE
-from tilewright.dsl.expr import Array, Axis, Read, Reduce, reads, walk
+from tilewright.dsl.dtypes import DType
+from tilewright.dsl.expr import Array, Axis, Read, Reduce, Reducer, reads, reductions, replace
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Cond, Index, Var
+from tilewright.dsl.index import Cond, Index, fresh_var
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.tensors import Input
+from tilewright.dsl.tensors import Compute, Constant, Input, Scattered, topological
+
+Precision: TypeAlias = Literal["exact", "tf32"]
+
+
+@dataclass(eq=False)
+class Total(Expr):
+    """In a stage's epilogue, total `position` of the stage's reduction."""
+
+    position: int
+    dtype: DType
+
+    lanes = 1
+
+
+def totals_of(reduction: Reduce) -> tuple[Expr, ...]:
+    return tuple(Total(position, value.dtype) for position, value in enumerate(reduction.init))
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """At each point of `axes` where `domain` holds, `array[at] = body`. Axis names are unique within a stage.
+class _Stage:
+    """Something happens to `arrays[k][at]` at each point of `axes`. Axis names are unique within a stage."""
 
-    In a gather the points cover the array exactly once. Each of `at` is one axis, or after a phase split
-    `period * axis + phases`. `reduction` is the node of `body` whose axes are loops of the stage too; any other
-    reduction in `body` runs as written.
-
-    A scatter has `combine`: the array starts as `init`, and `body` is combined into it where `where` also holds.
-    """
-
-    array: Array
+    arrays: tuple[Array, ...]  # of one shape; the first gives the stage its name
     axes: tuple[Axis, ...]
     at: tuple[Expr, ...]
-    body: Expr
-    domain: Cond = TRUE
-    reduction: Reduce | None = None
-    combine: Literal["sum", "max", "min", "last"] | None = None
-    init: Expr = TRUE
-    where: Expr = TRUE
+
+    @property
+    def array(self) -> Array:
+        return self.arrays[0]
 
     @property
     def name(self) -> str:
         return self.array.name
 
     @property
-    def reduce_axes(self) -> tuple[Axis, ...]:
-        return self.reduction.axes if self.reduction else ()
+    def expressions(self) -> tuple[Expr, ...]:
+        """Everything that it evaluates at a point."""
+        raise NotImplementedError
 
     @property
+    def reduce_axes(self) -> tuple[Axis, ...]:
+        return ()
+
+    @cached_property
     def nested_axes(self) -> list[Axis]:
         """The axes of the reductions that run as written."""
-        nodes = walk(self.body, self.where, *self.at)
-        return [axis for node in nodes if isinstance(node, Reduce) and node is not self.reduction for axis in node.axes]
+        return [axis for node in reductions(*self.expressions) for axis in node.axes if axis not in self.reduce_axes]
 
     def has_loops_for(self, read: Read) -> bool:
         """Whether `read` moves with the stage's own axes alone."""
@@ -56,11 +69,97 @@ class Stage:
 
     @cached_property
     def reads(self) -> list[Read]:
-        return reads(self.body, self.where, *self.at)
+        return reads(*self.expressions)
 
     @cached_property
     def producers(self) -> list[Array]:
         return list(dict.fromkeys(read.array for read in self.reads))
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(_Stage):
+    """`arrays[k][at] = epilogue[k]` wherever `domain` holds. Those points cover the arrays exactly once.
+
+    Each of `at` is one axis or, after a phase split, `period * axis + phases`. The axes of `reduction` are loops of the
+    stage too, and the epilogue has its results as `Total`s. Any other reduction runs as written.
+    """
+
+    epilogue: tuple[Expr, ...]
+    domain: Cond = TRUE
+    reduction: Reduce | None = None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.reduction, *self.epilogue) if self.reduction else self.epilogue
+
+    @property
+    def reduce_axes(self) -> tuple[Axis, ...]:
+        return self.reduction.axes if self.reduction else ()
+
+    @cached_property
+    def values(self) -> tuple[Expr, ...]:
+        """The epilogue with the reduction in place of its totals."""
+        if self.reduction is None:
+            return self.epilogue
+        totals = dict(zip(totals_of(self.reduction), self.reduction.totals, strict=True))
+        return tuple(replace(value, totals) for value in self.epilogue)
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(_Stage):
+    """After `fill`, `reducer` combines `terms` into the arrays at `at`, if that lies inside and `where` holds."""
+
+    terms: tuple[Expr, ...]
+    where: Expr
+    reducer: Reducer
+    fill: Gather
+
+    domain: ClassVar[Cond] = TRUE
+    reduction: ClassVar[None] = None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return *self.terms, self.where, *self.at
+
+    @cached_property
+    def producers(self) -> list[Array]:
+        return list(dict.fromkeys([*[read.array for read in self.reads], *self.fill.producers]))
+
+
+Stage: TypeAlias = Gather | Scatter
+
+
+def positions(axes: Iterable[Axis]) -> tuple[Index, ...]:
+    return tuple(axis.var.index for axis in axes)
+
+
+def plain_gather(arrays: Iterable[Array], axes: Iterable[Axis], values: Iterable[Expr]) -> Gather:
+    """One point for each element, and no reduction of its own yet."""
+    axes = tuple(axes)
+    return Gather(tuple(arrays), axes, positions(axes), tuple(values))
+
+
+def as_written(array: Compute | Scattered) -> Stage:
+    if isinstance(array, Compute):
+        return plain_gather([array], array.axes, [array.body])
+    cells = array.cells or [Axis(fresh_var(f"i{dim}"), extent) for dim, extent in enumerate(array.shape)]
+    fill = plain_gather([array], cells, [array.init])
+    return Scatter((array,), array.over, array.at, (array.value,), array.where, array.reducer, fill)
+
+
+def stages_as_written(outputs: Iterable[Array]) -> list[Stage]:
+    """Those that `outputs` need, producers first."""
+    return [as_written(array) for array in topological(outputs) if isinstance(array, Compute | Scattered)]
+
+
+class Rewrites(NamedTuple):
+    """The choices among graph rewrites, by stage. A schedule records them."""
+
+    settled: frozenset[str] = frozenset()  # these stay stages, and are rewritten only as the other fields say
+    innermost: Mapping[str, str] = {}  # the dimension that is stored last
+    fused_reductions: frozenset[str] = frozenset()
+    hoisted_reductions: frozenset[str] = frozenset()
+    lines: Mapping[str, str | None] = {}  # where each `innermost` was asked for
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,33 +170,40 @@ class Graph:
     outputs: tuple[Array, ...]
     stages: tuple[Stage, ...]
     facts: Facts  # about sizes
-    precision: Literal["exact", "tf32"] = "exact"
-    absorbed: frozenset[str] = frozenset()  # stages that were fused into others, or computed when compiling
+    precision: Precision = "exact"
+    declared: tuple[Array, ...] = ()  # every tensor of the op, as traced
+    rewrites: Rewrites = Rewrites()  # those asked for and, as each rewrite has run, those that it chose
     typical: Mapping[str, int] = field(default_factory=dict)  # likely values of symbolic sizes, for speed alone
     pinned: frozenset[str] = frozenset()  # stages whose schedule is given, which no sketch may take over
     dense: bool = True  # if not, inputs and outputs have strides that are known only at run time
-    innermost: Mapping[str, str] = field(default_factory=dict)  # for permuted stages, the dimension that moved last
 
     @cached_property
     def stage_of(self) -> dict[Array, Stage]:
-        return {stage.array: stage for stage in self.stages}
+        return {array: stage for stage in self.stages for array in stage.arrays}
 
     @cached_property
     def consumers(self) -> dict[Array, list[Stage]]:
-        found: dict[Array, list[Stage]] = {stage.array: [] for stage in self.stages}
+        found: dict[Array, list[Stage]] = {array: [] for array in self.stage_of}
         for stage in self.stages:
             for array in stage.producers:
                 found.setdefault(array, []).append(stage)
         return found
 
+    @property
+    def absorbed(self) -> set[str]:
+        """The stages that were fused into others, or computed when compiling."""
+        traced = {array.name for array in self.declared if not isinstance(array, Input | Constant)}
+        return traced - {array.name for array in self.stage_of}
 
-def disjoint_axes(stage: Stage) -> set[Var]:
-    """The axes along which different points never write the same element."""
-    if not stage.combine:
-        return {axis.var for axis in stage.axes}
-    found: set[Var] = set()
-    for position in stage.at:
-        moving = [var for var in position.variables if not var.is_size]
-        if isinstance(position, Index) and len(moving) == 1 and position.stride(moving[0]):
-            found.add(moving[0])
-    return found
+    def with_stages(self, stages: Iterable[Stage]) -> Graph:
+        return dataclasses.replace(self, stages=tuple(stages))
+
+    def with_gathers(self, change: Callable[[Gather, Facts], Gather]) -> Graph:
+        return self.with_stages(each if isinstance(each, Scatter) else change(each, self.facts) for each in self.stages)
+
+    def is_result(self, stage: Stage) -> bool:
+        return any(array in self.outputs for array in stage.arrays)
+
+    def is_kept(self, stage: Stage) -> bool:
+        """Whether it has to stay a stage of its own."""
+        return self.is_result(stage) or stage.name in self.rewrites.settled

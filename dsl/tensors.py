@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy.typing as npt
 
-from tilewright.dsl.expr import Array, Axis, reads
+from tilewright.dsl.expr import Array, Axis, Reducer, reads
 from tilewright.dsl.index import Cond, Var
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.spec import Spec
@@ -34,8 +34,8 @@ class Compute(Array):
 
 
 @dataclass(eq=False, repr=False)
-class Scatter(Array):
-    """Starts as `init`; then, at each point of `over` where `where` holds, `value` is combined into `self[at]`.
+class Scattered(Array):
+    """`self[cells] = init`; then, at each point of `over` where `where` holds, `value` is combined into `self[at]`.
 
     A target outside the tensor is dropped, and its `value` is not evaluated. (To refuse one, `where` holds a `Fail`.)
     Each of `at` is an `Index`, or an int64 expression if it depends on data.
@@ -45,8 +45,9 @@ class Scatter(Array):
     at: tuple[Expr, ...]
     value: Expr
     where: Expr
-    combine: Literal["sum", "max", "min", "last"]
+    reducer: Reducer
     init: Expr
+    cells: tuple[Axis, ...] = ()  # only an `init` that moves needs them
 
 
 class Requirement(NamedTuple):
@@ -84,7 +85,7 @@ def expressions(array: Array) -> tuple[Expr, ...]:
     """Everything that the definition of `array` evaluates."""
     if isinstance(array, Compute):
         return (array.body,)
-    return (array.value, array.where, array.init, *array.at) if isinstance(array, Scatter) else ()
+    return (array.value, array.where, array.init, *array.at) if isinstance(array, Scattered) else ()
 
 
 def producers(array: Array) -> list[Array]:

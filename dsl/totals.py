@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tilewright.dsl.conditions import TRUE, less
+from tilewright.dsl.conditions import less
 from tilewright.dsl.dtypes import (
     BOOL,
     FLOAT32,
@@ -19,23 +19,24 @@ from tilewright.dsl.dtypes import (
     is_float,
     working_dtype,
 )
-from tilewright.dsl.expr import Axis, Reduce, cast, const, identity
-from tilewright.dsl.index import ZERO, product
+from tilewright.dsl.expr import Axis, Reducer, cast, const
+from tilewright.dsl.index import product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import add_requirement
+from tilewright.dsl.reducers import adding, greatest, least, reduce_with
 from tilewright.dsl.scalars import Scalar, as_term, common_dtype, is_weak_float
 
 Axes: TypeAlias = tuple[Axis, ...]
 Total: TypeAlias = Callable[[Scalar, Axes], Scalar]
 
 
-def _reduced(kind: Any, term: Expr, over: Axes) -> Expr:
-    return Reduce(kind, over, term, TRUE, identity(kind, term.dtype), ZERO) if over else term
+def _reduced(reducer: Callable[[DType], Reducer], term: Expr, over: Axes) -> Expr:
+    return reduce_with(reducer(term.dtype), over, [term]) if over else term
 
 
 def _added_up(term: Expr, over: Axes, dtype: DType) -> Expr:
     """The sum as `dtype`'s working dtype, still to be rounded or wrapped."""
-    return _reduced("sum", cast(term, working_dtype(dtype)), over)
+    return _reduced(adding, cast(term, working_dtype(dtype)), over)
 
 
 def total(term: Scalar, over: Axes, dtype: Any) -> Scalar:
@@ -56,11 +57,11 @@ def mean(term: Scalar, over: Axes, dtype: Any) -> Scalar:
     return Scalar(cast(quotient.node, result), is_weak_float(term) and dtype is None)
 
 
-def extreme(term: Scalar, over: Axes, greatest: bool) -> Scalar:
-    name, node = "max" if greatest else "min", as_term(term)
+def extreme(term: Scalar, over: Axes, is_max: bool) -> Scalar:
+    name, node = "max" if is_max else "min", as_term(term)
     for var, extent in over:
         add_requirement(less(0, extent), f".{name}() over the axis {var} of extent {extent} has no terms")
-    found = _reduced(name, cast(node, UINT8) if node.dtype == BOOL else node, over)
+    found = _reduced(greatest if is_max else least, cast(node, UINT8) if node.dtype == BOOL else node, over)
     return Scalar(cast(found, node.dtype), is_weak_float(term))
 
 

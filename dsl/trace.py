@@ -24,7 +24,16 @@ from tilewright.dsl.names import Names
 from tilewright.dsl.recording import Recording, record, recording
 from tilewright.dsl.scalars import Scalar
 from tilewright.dsl.spec import Spec, extents, quantisation_of, size_names, spec
-from tilewright.dsl.tensors import Constant, Input, Program, Provenance, Requirement, Scatter, expressions, topological
+from tilewright.dsl.tensors import (
+    Constant,
+    Input,
+    Program,
+    Provenance,
+    Requirement,
+    Scattered,
+    expressions,
+    topological,
+)
 
 RESERVED_NAMES = ("target", "schedule", "precision", "budget", "out", "sizes", "options")
 
@@ -195,7 +204,7 @@ def _settle_names(arrays: list[Array], state: Recording) -> None:
 def _sizes(arrays: list[Array], requirements: Sequence[Requirement]) -> tuple[Var, ...]:
     used: list[Index] = [extent for array in arrays for extent in array.shape]
     for array in dict.fromkeys(arrays):
-        used += [axis.extent for axis in array.over] if isinstance(array, Scatter) else []
+        used += [axis.extent for axis in array.over] if isinstance(array, Scattered) else []
         for node in walk(*expressions(array)):
             used += [node] if isinstance(node, Index) else []
             used += [axis.extent for axis in node.axes] if isinstance(node, Reduce) else []

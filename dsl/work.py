@@ -32,9 +32,9 @@ def operations(*roots: Expr) -> int:
     )
 
 
-def widest_itemsize(root: Expr) -> int:
-    """Bytes per lane of the widest value that `root` computes with, leaving index arithmetic aside."""
-    nodes = [node for node in walk(root) if isinstance(node, Read | Call | Reduce) or node is root]
+def widest_itemsize(*roots: Expr) -> int:
+    """Bytes per lane of the widest value that `roots` compute with, leaving index arithmetic aside."""
+    nodes = [node for node in walk(*roots) if isinstance(node, Read | Call | Reduce) or node in roots]
     sizes = [4 if is_narrow_float(node.dtype) and isinstance(node, Call) else node.dtype.itemsize for node in nodes]
-    wide_data = root.dtype.itemsize == 8 or any(isinstance(node, Read) and node.dtype.itemsize == 8 for node in nodes)
+    wide_data = any(node.dtype.itemsize == 8 for node in nodes if isinstance(node, Read) or node in roots)
     return max(sizes) if wide_data or FLOAT64 in [node.dtype for node in nodes] else min(max(sizes), 4)

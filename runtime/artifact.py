@@ -32,6 +32,7 @@ import numpy.typing as npt
 
 from tilewright.dsl.index import Cond, Index, Var
 from tilewright.dsl.spec import Spec
+from tilewright.dsl.tensors import Program
 from tilewright.runtime.targets import CpuTarget, OpenClTarget
 
 ENTRY_POINT = "tw_entry"
@@ -56,6 +57,20 @@ class Signature:
 
         inputs = (f"{name}: {spell(described)}" for name, described in zip(self.input_names, self.inputs, strict=True))
         return f"{self.name}({', '.join(inputs)}) -> {', '.join(map(spell, self.outputs))}"
+
+
+def signature_of(program: Program) -> Signature:
+    return Signature(
+        program.name,
+        tuple(array.name for array in program.inputs),
+        program.input_specs,
+        tuple(array.name for array in program.outputs),
+        program.output_specs,
+        program.returns_tuple,
+        program.sizes,
+        program.requirements,
+        program.attributes,
+    )
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ class Kernel:
         return dict(self._artifact.signature.attributes)
 
     def source(self, kind: str = "loops") -> str:
-        """The kernel as text: "axes", "schedule", "loops" or "ir", then "llvm" and "asm", or "opencl" and "ptx"."""
+        """The kernel as text: "axes", "schedule", "bounds", "loops", "ir"; then "llvm", "asm" or "opencl", "ptx"."""
         code = self._artifact.code
         kept = {"schedule": self._artifact.schedule, **self._artifact.sources}
         if isinstance(code, CudaCode):

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tilewright.runtime.capabilities import MMA_SYNC, Capabilities
+from tilewright.runtime.costs import CPU_DEVICE, NVIDIA, OTHER_GPU, CpuCosts, GpuCosts
+
 CACHE_LINE = 64  # bytes
+ACCESS_BYTES = 16  # the widest load or store of one work-item
+IMAGE_WIDTH = 1024  # texels in a row of every image; the least that OpenCL guarantees is 2048
+_cpu_costs = functools.cache(CpuCosts)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,20 @@ class CpuTarget:
         """Whether a masked load or store of such elements is one instruction, not a branch per lane."""
         return "avx512bw" in self.features or "avx" in self.features and itemsize >= 4
 
+    @property
+    def can(self) -> Capabilities:
+        return Capabilities(
+            access_bytes=self.vector_bytes,
+            register_bytes=self.vector_bytes,
+            wide_windows=True,
+            gathers=self.has_masks(4),
+            gapped_stores=self.has_masks(1),
+        )
+
+    @property
+    def costs(self) -> CpuCosts:
+        return _cpu_costs(self.vector_bytes // 4)
+
 
 @dataclass(frozen=True)
 class OpenClTarget:
@@ -43,6 +64,22 @@ class OpenClTarget:
     has_fp64: bool
     max_image_size: tuple[int, int]  # width and height; zeros without image support
     nvidia_capability: int  # 90 for sm_90; 0 for other makers
+
+    @property
+    def can(self) -> Capabilities:
+        return Capabilities(
+            access_bytes=ACCESS_BYTES,
+            narrow_indices=True,
+            free_predicates=True,
+            max_group_size=self.max_group_size,
+            local_bytes=self.local_bytes,
+            max_image_size=self.max_image_size,
+            matrix_unit=MMA_SYNC if self.nvidia_capability >= 80 else None,
+        )
+
+    @property
+    def costs(self) -> GpuCosts:
+        return NVIDIA if self.nvidia_capability else OTHER_GPU if self.is_gpu else CPU_DEVICE
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,14 @@ class Schedule:
         """Compute `parts` partial results along `axis` in a stage of their own."""
         return self._add("split_reduction", axis, parts=parts, **options)
 
+    def fuse_reductions(self, enabled: bool = True) -> Schedule:
+        """Run the stage's reductions over the same extents in one pass."""
+        return self._add("fuse_reductions", enabled)
+
+    def hoist_reductions(self, enabled: bool = True) -> Schedule:
+        """Make the stage's other long reductions stages of their own."""
+        return self._add("hoist_reductions", enabled)
+
     def partition(self, loop: str, **options: Any) -> Schedule:
         """Run the interior of `loop` without the checks that its borders need."""
         return self._add("partition", loop, **options)

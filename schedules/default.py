@@ -2,55 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.schedules import cpu, gpu
-from tilewright.schedules.directives import Directive, Inline, Innermost, StageDirectives
+from tilewright.schedules.directives import Directive, StageDirectives
+from tilewright.schedules.rewrites import with_rewrites
 from tilewright.schedules.sketch import Choices, Sketch
 
 
-def _default_directives(sketch: Sketch) -> StageDirectives:
-    directives = sketch.directives(sketch.default)
-    assert directives is not None, f"the default choices of {sketch.name} must fit the target"
-    return directives
-
-
-def _with_layouts(sketch: Sketch, graph: Graph) -> Sketch:
-    """A stage that has a schedule is stored as declared unless that says otherwise, so sketches have to say it."""
+def _recording(sketch: Sketch, graph: Graph) -> Sketch:
+    """The sketch with the graph's rewrites in its directives, and with no directives where its loops refuse them."""
 
     def directives(choices: Choices) -> StageDirectives | None:
-        found = sketch.directives(choices)
-        return found and {
-            name: (*listed, Innermost(graph.innermost[name]))
-            if name in graph.innermost and Inline() not in listed
-            else listed
-            for name, listed in found.items()
-        }
+        try:
+            found = sketch.directives(choices)
+        except ScheduleError:
+            return None
+        return found and with_rewrites(found, graph.rewrites)
 
     return replace(sketch, directives=directives)
 
 
-def survey(graph: Graph, target: Target, given: StageDirectives) -> list[tuple[Stage, list[Sketch]]]:
-    """The sketches of each stage that is neither in `given` nor computed inside a consumer by that one's sketch."""
+def _ladder(stage: Stage, graph: Graph, target: Target) -> tuple[list[Sketch], StageDirectives]:
+    """The sketches from the best one whose default choices fit, and the directives of those."""
+    found = cpu.sketches(stage, graph, target) if isinstance(target, CpuTarget) else gpu.sketches(stage, graph, target)
+    sketches = [_recording(sketch, graph) for sketch in found]
+    for best, sketch in enumerate(sketches):
+        if directives := sketch.directives(sketch.default):
+            return sketches[best:], directives
+    plain = with_rewrites({stage.name: ()}, graph.rewrites)
+    return [Sketch("plain", {}, {}, found[-1].cost, lambda _: plain)], plain
+
+
+def _choose(
+    graph: Graph, target: Target, given: StageDirectives
+) -> Iterator[tuple[Stage, list[Sketch], StageDirectives]]:
     graph = replace(graph, pinned=frozenset(given))
     taken = set(given)
-    found: list[tuple[Stage, list[Sketch]]] = []
     for stage in reversed(graph.stages):
         if stage.name not in taken:
-            on_cpu = isinstance(target, CpuTarget)
-            sketches = cpu.sketches(stage, graph, target) if on_cpu else gpu.sketches(stage, graph, target)  # type: ignore[arg-type]
-            taken.update(_default_directives(sketches[0]))
-            found.append((stage, [_with_layouts(sketch, graph) for sketch in sketches]))
-    return found[::-1]
+            sketches, directives = _ladder(stage, graph, target)
+            taken.update(directives)
+            yield stage, sketches, directives
+
+
+def survey(graph: Graph, target: Target, given: StageDirectives) -> list[tuple[Stage, list[Sketch]]]:
+    """The sketches of each stage that is neither in `given` nor computed inside a consumer by that one's sketch."""
+    return [(stage, sketches) for stage, sketches, _ in _choose(graph, target, given)][::-1]
 
 
 def complete(graph: Graph, target: Target, given: StageDirectives) -> StageDirectives:
-    chosen: dict[str, tuple[Directive, ...]] = {}
-    for _, sketches in survey(graph, target, given):
-        chosen.update(_default_directives(sketches[0]))
-    return {**chosen, **given}
+    chosen = [directives for _, _, directives in _choose(graph, target, given)]
+    return {name: listed for directives in [*reversed(chosen), given] for name, listed in directives.items()}
 
 
 def plain_loops(graph: Graph, target: Target, stage: Stage, inside_another: bool) -> tuple[Directive, ...]:

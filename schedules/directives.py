@@ -110,6 +110,20 @@ class SplitReduction(Directive):
 
 
 @dataclass(frozen=True)
+class FuseReductions(Directive):
+    """The stage's reductions over the same extents run in one pass, through the loops of the first."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
+class HoistReductions(Directive):
+    """The stage's other long reductions become stages of their own, such as `out_sum1`."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
 class Partition(Directive):
     loop: str
 
@@ -167,6 +181,8 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "pack": Pack,
     "accumulate": Accumulate,
     "split_reduction": SplitReduction,
+    "fuse_reductions": FuseReductions,
+    "hoist_reductions": HoistReductions,
     "partition": Partition,
     "prefetch": Prefetch,
     "share": Share,

@@ -1,4 +1,4 @@
-"""Writes one stage's directives for a sketch, and makes up loop names that no axis has."""
+"""Shapes one stage's real loops for a sketch, and keeps the directives that did it. A refusal is a `ScheduleError`."""
 
 from __future__ import annotations
 
@@ -6,23 +6,26 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tilewright.dsl.names import Names
-from tilewright.dsl.stages import Stage
+from tilewright.dsl.stages import Graph, Stage
+from tilewright.runtime.targets import Target
 from tilewright.schedules import directives as d
+from tilewright.schedules.plan.loops import Loops
 
 
 class Recipe:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, graph: Graph, target: Target) -> None:
+        self._loops, self._target = Loops.of(stage, graph.facts, {}), target
         self._directives: list[d.Directive] = []
-        self._order = [axis.var.name for axis in stage.axes + stage.reduce_axes]
-        self._names = Names(self._order)
+        self._names = Names(self.order)
+
+    @property
+    def order(self) -> list[str]:
+        return [loop.name for loop in self._loops.order]
 
     def add(self, *directives: d.Directive) -> None:
-        self._directives += directives
-
-    def expect(self, loops: Sequence[str]) -> None:
-        """Take note of outermost loops that the stage gains from `split_reduction`."""
-        self._order[:0] = loops
-        self._names = Names([*self._names, *loops])
+        for directive in directives:
+            self._loops.apply(directive, self._target)
+            self._directives.append(directive)
 
     def finish(self) -> tuple[d.Directive, ...]:
         return tuple(self._directives)
@@ -30,25 +33,21 @@ class Recipe:
     def split(self, loop: str, by: int, tail: d.Tail, outer: str, inner: str, stem: str = "") -> tuple[str, str]:
         """The two new loops, whose names start with `stem`, or else with `loop`, and end in `outer` and `inner`."""
         names = self._names.fresh(f"{stem or loop}_{outer}"), self._names.fresh(f"{stem or loop}_{inner}")
-        at = self._order.index(loop)
-        self._order[at : at + 1] = names
         self.add(d.Split(loop, by, names, tail))
         return names
 
     def fuse(self, loops: Sequence[str]) -> str:
         if len(loops) == 1:
             return loops[0]
-        name = self._order[self._order.index(loops[0])] = self._names.fresh("_".join(loops))
-        self._order = [loop for loop in self._order if loop not in loops]
+        name = self._names.fresh("_".join(loops))
         self.add(d.Fuse(tuple(loops), name))
         return name
 
     def reorder(self, loops: Iterable[str]) -> None:
         """Put `loops` innermost, in this order. The rest stay outside them."""
         inner = list(loops)
-        order = [loop for loop in self._order if loop not in inner] + inner
-        if order != self._order:
-            self._order = order
+        order = [loop for loop in self.order if loop not in inner] + inner
+        if order != self.order:
             self.add(d.Reorder(tuple(order)))
 
     def unroll(self, loops: Iterable[str]) -> None:

@@ -83,8 +83,6 @@ def test_there_is_no_import_circle():
         trees[name if name.startswith("tilewright") else f"tilewright.{name}"] = tree
     graph = import_graph(trees)
     assert "tilewright.calling" in graph["tilewright.declare"]
-    for importer in filter(lambda name: name.startswith("tilewright.codegen.lower"), graph):  # the one that is known
-        graph[importer] = {name for name in graph[importer] if not name.startswith("tilewright.codegen.gpu")}
     assert circle_in(graph) is None
 
 
@@ -103,7 +101,7 @@ def test_a_circle_would_be_found(sources):
 
 def test_sympy_is_behind_one_interface():
     users = [path for layer in LAYERS for path, tree in modules(layer) if "sympy" in imported(tree)]
-    assert users == [ROOT / "codegen" / "bounds.py"]
+    assert users == [ROOT / "dsl" / "formulas.py"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -7,24 +7,23 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import tilewright
 from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.dsl.fingerprint import contents
-from tilewright.dsl.stages import Graph, Stage
+from tilewright.dsl.stages import Graph, Precision, Stage
 from tilewright.dsl.tensors import Program
 from tilewright.runtime import cache as disk_cache
-from tilewright.runtime.artifact import Artifact, Signature
+from tilewright.runtime.artifact import Artifact, signature_of
 from tilewright.runtime.cuda.ptx import with_ptx
 from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.switches import watched_passes
 from tilewright.runtime.targets import CpuTarget, CudaTarget, Target
 from tilewright.schedules import lookup
-from tilewright.schedules.directives import Inline, Innermost, StageDirectives
+from tilewright.schedules.directives import StageDirectives
 from tilewright.schedules.replay import first_that_fits
 from tilewright.schedules.sketch import Sketch
-
-Precision = Literal["exact", "tf32"]
 
 
 def check_options(options: Mapping[str, Any] | None) -> None:
@@ -49,31 +48,11 @@ def compile_found(program: Program, target: Target, found: lookup.Found, precisi
     return first_that_fits(found, build, program.name, lambda: tunable(program, target, precision))
 
 
-def signature_of(program: Program) -> Signature:
-    return Signature(
-        program.name,
-        tuple(array.name for array in program.inputs),
-        program.input_specs,
-        tuple(array.name for array in program.outputs),
-        program.output_specs,
-        program.returns_tuple,
-        program.sizes,
-        program.requirements,
-        program.attributes,
-    )
+def graph_of(program: Program, target: Target, directives: StageDirectives, precision: str = "exact") -> Graph:
+    """The stages that `directives` speak of."""
+    from tilewright.codegen.pipeline import Work, rewritten
 
-
-def graph_of(program: Program, directives: StageDirectives, precision: str = "exact") -> Graph:
-    from tilewright.codegen.normalise import normalise
-    from tilewright.codegen.pipeline import allow_deep_expressions
-
-    allow_deep_expressions()
-    keep = {
-        name: next((each for each in listed if isinstance(each, Innermost)), None)
-        for name, listed in directives.items()
-        if listed != (Inline(True),)
-    }
-    return normalise(program, keep, as_precision(precision))
+    return rewritten(Work(program, target, directives, as_precision(precision))).graph
 
 
 @functools.cache
@@ -101,7 +80,8 @@ def compile_program(
     cache: bool = True,
 ) -> Kernel:
     signature = signature_of(program)
-    graph = functools.cache(lambda: graph_of(program, directives, precision))
+    graph = functools.cache(lambda: graph_of(program, target, directives, precision))
+    cache = cache and not watched_passes()
     hardware = [sorted(value) if isinstance(value, frozenset) else value for value in vars(target).values()]
     identity = repr((compiler_digest(), contents(program), hardware, dict(directives), precision)) if cache else ""
 
@@ -110,9 +90,9 @@ def compile_program(
         found = disk_cache.fetch(key) if cache else None
         if found:
             return replace(found, signature=signature, schedule_origin=origin)
-        from tilewright.codegen.pipeline import build
+        from tilewright.codegen.pipeline import Work, build
 
-        built = build(graph(), signature, target, directives, origin, strided)
+        built = build(Work(program, target, directives, as_precision(precision), strided, graph()), origin)
         if isinstance(target, CudaTarget):
             built = with_ptx(built)
         if cache:
@@ -120,9 +100,9 @@ def compile_program(
         return built
 
     def source(kind: str) -> str:
-        from tilewright.codegen.pipeline import print_ir
+        from tilewright.codegen.pipeline import Work, print_ir
 
-        return print_ir(graph(), signature, target, directives)
+        return print_ir(Work(program, target, directives, as_precision(precision), graph=graph()))
 
     has_strides = isinstance(target, CpuTarget) and any(x.ndim > 1 for x in signature.inputs + signature.outputs)
     return Kernel(artifact(False), strided=(lambda: artifact(True)) if has_strides else None, source=source)
@@ -134,4 +114,4 @@ def tunable(
     """Each stage that is computed whole, with the ways to compute it; the default scheduler's pick comes first."""
     from tilewright.schedules.default import survey
 
-    return survey(replace(graph_of(program, {}, precision), typical=dict(typical or {})), target, {})
+    return survey(replace(graph_of(program, target, {}, precision), typical=dict(typical or {})), target, {})

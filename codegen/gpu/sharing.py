@@ -1,8 +1,8 @@
 """The `share` directive, as a rewrite of a finished nest. With one buffer and with two, an iteration becomes:
 
-    load my part; store it; barrier                load my part
+    copy my part; wait for it; barrier             start copying my part
     compute                                        compute the iteration before, from the other half
-    barrier                                        store my part; barrier
+    barrier                                        wait for my part; barrier
 
 Computing one iteration late needs no look-ahead, so it works across any nest of guarded reduction loops.
 """
@@ -13,35 +13,50 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.codegen.gpu.tensor_cores import TensorProduct
-from tilewright.codegen.gpu.tiles import Tile, copy_steps, lay_out
+from tilewright.codegen.gpu.tiles import Tile, copy_of, copy_through_registers, lay_out
 from tilewright.codegen.gpu.together import BARRIER, guard_reuse, keep_together, meets
-from tilewright.codegen.lower.loops import Loop
-from tilewright.codegen.lower.nest import Assign, Declare, Local, Nest, Node, Packed, Repeat, Shared, When, nodes
-from tilewright.codegen.lower.packing import guarded_reads, loop_operands
-from tilewright.codegen.lower.plan import Plan, blame
+from tilewright.codegen.nest import (
+    Assign,
+    AsyncCopy,
+    Declare,
+    Let,
+    Nest,
+    Node,
+    Repeat,
+    Update,
+    Wait,
+    When,
+    nodes,
+    with_bodies,
+)
 from tilewright.dsl.dtypes import INT32, INT64
-from tilewright.dsl.errors import ScheduleError
+from tilewright.dsl.errors import ScheduleError, blame
 from tilewright.dsl.expr import Array, Read, call, cast, const, walk
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import ZERO, Var, as_index, fresh_var, product
 from tilewright.dsl.nodes import Expr
-from tilewright.runtime.targets import OpenClTarget
+from tilewright.dsl.stages import Scatter
+from tilewright.runtime.targets import Target
 from tilewright.schedules.directives import Share
+from tilewright.schedules.plan.arrays import Local, Packed, Shared
+from tilewright.schedules.plan.loops import Loop
+from tilewright.schedules.plan.packing import guarded_reads, loop_operands
+from tilewright.schedules.plan.plans import Plan
 
 
-def cooperate(nest: Nest, plan: Plan, target: OpenClTarget, tf32: bool) -> Nest:
+def cooperate(nest: Nest, plan: Plan, target: Target, tf32: bool) -> Nest:
     """`nest` with its shared operands, and every barrier where all items reach it."""
     by_loop: dict[Loop, list[tuple[Array, Share]]] = {}
     for array, loop, share in plan.shares:
         by_loop.setdefault(loop, []).append((array, share))
-    with blame(plan.stage.name, plan.tensor_cores):
+    with blame(plan.stage.name, plan.tensor_cores.where if plan.tensor_cores else None):
         if plan.tensor_cores and plan.loops.find(plan.tensor_cores.at) not in by_loop:
             raise ScheduleError(f"tensor cores read local memory: share both operands at {plan.tensor_cores.at!r}")
     for loop in by_loop:
         nest = _rewrite(nest, loop.var, lambda repeat: (replace(repeat, body=(BARRIER, *repeat.body)),))
     if not meets(nest):
         return nest
-    with blame(plan.stage.name, plan.shares[-1][2] if plan.shares else None):
+    with blame(plan.stage.name, plan.shares[-1][2].where if plan.shares else None):
         items = frozenset(loop.var for loop in plan.loops.order if loop.kind == "item")
         nest = keep_together(nest, items, frozenset(_lanes(plan)))
         for loop in sorted(by_loop, key=plan.loops.order.index, reverse=True):
@@ -53,12 +68,12 @@ def cooperate(nest: Nest, plan: Plan, target: OpenClTarget, tf32: bool) -> Nest:
                 "move that loop outside the reduction loops, or split it"
             )
         needed = sum(product(array.shape).offset * array.dtype.itemsize for array in arrays)
-        if needed > target.local_bytes:
+        if needed > target.can.local_bytes:
             raise ScheduleError(
-                f"it needs {needed} bytes of local memory, and {target.device} has {target.local_bytes}: "
+                f"it needs {needed} bytes of local memory, and {target.name} has {target.can.local_bytes}: "
                 "use smaller tiles"
             )
-    return guard_reuse(nest)
+    return guard_reuse(copy_through_registers(nest))
 
 
 def _guarded(operand: Expr) -> Expr:
@@ -77,9 +92,7 @@ def _rewrite(nest: Nest, var: Var, change: Callable[[Repeat], Nest]) -> Nest:
         if isinstance(node, Repeat) and node.var is var:
             result += change(node)
         else:
-            result.append(
-                replace(node, body=_rewrite(node.body, var, change)) if isinstance(node, Repeat | When) else node
-            )
+            result.append(with_bodies(node, lambda body: _rewrite(body, var, change)))
     return tuple(result)
 
 
@@ -88,34 +101,32 @@ def _swap_values(nest: Nest, swaps: Mapping[Expr, Expr]) -> Nest:
     for node in nest:
         if isinstance(node, Assign):
             node = replace(node, value=swap(node.value, swaps))
-        elif isinstance(node, Repeat | When):
-            node = replace(node, body=_swap_values(node.body, swaps))
-        result.append(node)
+        elif isinstance(node, Update):
+            node = replace(node, terms=tuple(swap(term, swaps) for term in node.terms))
+        result.append(with_bodies(node, lambda body: _swap_values(body, swaps)))
     return tuple(result)
 
 
 class _Sharing:
     """The operands that are shared at one loop, whose body starts with a barrier that marks the place."""
 
-    def __init__(
-        self, plan: Plan, at: Loop, shares: Sequence[tuple[Array, Share]], target: OpenClTarget, tf32: bool
-    ) -> None:
+    def __init__(self, plan: Plan, at: Loop, shares: Sequence[tuple[Array, Share]], target: Target, tf32: bool) -> None:
         order = plan.loops.order
         self.at, self.loops = at, plan.loops
         self.items = [loop for loop in order if loop.kind == "item"]
         self.double = any(share.double for _, share in shares)
-        self.half = fresh_var("half")
+        self.half, self.filling = fresh_var("half"), fresh_var("filling")  # which half is read, and which is written
         inner = order[order.index(at) + 1 :]
         self.product = None
         if plan.tensor_cores and plan.tensor_cores.at == at.name:
-            with blame(plan.stage.name, plan.tensor_cores):
+            with blame(plan.stage.name, plan.tensor_cores.where):
                 self.product = TensorProduct(plan, inner, self.items, tf32)
-            self.product = self.product if TensorProduct.runs_on(target) else None
+            self.product = self.product if target.can.matrix_unit else None
         self.tiles: dict[Expr, Tile] = {}
         # What is read only after the reduction needs no tile inside it.
-        used = set(walk(plan.stage.reduction if at.reduces and plan.stage.reduction else plan.stage.body))
+        used = set(walk(plan.stage.reduction) if at.reduces and plan.stage.reduction else walk(*plan.stage.expressions))
         for array, share in shares:
-            with blame(plan.stage.name, share):
+            with blame(plan.stage.name, share.where):
                 self._check(plan, array, share)
                 for operand in [each for each in loop_operands(plan.stage, array) if each in used]:
                     value = _guarded(self.product.stored(operand) if self.product else operand)
@@ -132,19 +143,21 @@ class _Sharing:
             )
         if self.double and not (self.at.reduces and self.at.kind == "serial" and plan.stage.reduction):
             raise ScheduleError(f"`double` needs a reduction loop that is not unrolled, which {self.at.name!r} is not")
-        if plan.stage.combine or any(each.stage.array is array for each in plan.attached):
+        if isinstance(plan.stage, Scatter) or any(array in each.stage.arrays for each in plan.attached):
             raise ScheduleError(f"cannot share {array.name}: only whole tensors can be shared, and not by a scatter")
 
     def apply(self, nest: Nest) -> Nest:
-        finish = self.product.rounded if self.product else None
-        copies = [copy_steps(tile, self.items, self.loops, finish) for tile in self.tiles.values()]
-        load, store = (tuple(node for copy in copies for node in copy[part]) for part in (0, 1))
+        half = self.filling.index if self.double else ZERO
+        copies = tuple(
+            copy_of(tile, self.items, self.loops, half, bool(self.product and self.product.rounds(tile)))
+            for tile in self.tiles.values()
+        )
         declared = tuple(Declare(tile.array) for tile in self.tiles.values())
         if self.double:
-            return self._pipeline(nest, declared, load, store)
+            return self._pipeline(nest, declared, copies)
 
         def single(loop: Repeat) -> Nest:
-            return (replace(loop, body=(*declared, *load, *store, BARRIER, *self._compute(loop))),)
+            return (replace(loop, body=(*declared, *copies, Wait(copies), BARRIER, *self._compute(loop))),)
 
         return _rewrite(nest, self.at.var, single)
 
@@ -163,18 +176,16 @@ class _Sharing:
         inner = self._chain(node.body[0])
         return [node, *inner] if inner and isinstance(node, Repeat) else inner
 
-    def _pipeline(self, nest: Nest, declared: Nest, load: Nest, store: Nest) -> Nest:
+    def _pipeline(self, nest: Nest, declared: Nest, copies: tuple[AsyncCopy, ...]) -> Nest:
         result: list[Node] = []
         for node in nest:
             if chain := self._chain(node):
-                result += [*declared, *self._overlap(node, chain, load, store)]
-            elif isinstance(node, Repeat | When):
-                result.append(replace(node, body=self._pipeline(node.body, declared, load, store)))
+                result += [*declared, *self._overlap(node, chain, copies)]
             else:
-                result.append(node)
+                result.append(with_bodies(node, lambda body: self._pipeline(body, declared, copies)))
         return tuple(result)
 
-    def _overlap(self, outermost: Node, chain: list[Repeat], load: Nest, store: Nest) -> Nest:
+    def _overlap(self, outermost: Node, chain: list[Repeat], copies: tuple[AsyncCopy, ...]) -> Nest:
         """Registers remember which iteration was loaded last, and into which half."""
         extents = {loop.var: loop.extent for loop in chain} | {self.half: as_index(2)}
         kept = {
@@ -183,21 +194,20 @@ class _Sharing:
         }
         loaded, one = Local("loaded", (), INT32, True), const(1, INT32)
 
-        def recalled(variables: Sequence[Var], body: Nest) -> Nest:
-            for var in variables:
-                body = (Repeat(var, extents[var], "recalled", body, ZERO, extents[var], source=Read(kept[var], ())),)
-            return body
-
-        late = When(call("eq", Read(loaded, ()), one), recalled(list(kept), self._compute(chain[-1])))
-        body = (
-            *load,
+        compute = self._compute(chain[-1])
+        for var, array in kept.items():
+            compute = (Let(var, extents[var], Read(array, ()), compute),)
+        late = When(call("eq", Read(loaded, ()), one), compute)
+        step: Nest = (
+            *copies,
             late,
-            Assign(kept[self.half], (), call("xor", Read(kept[self.half], ()), one)),
-            *recalled([self.half], store),
+            Wait(copies),
+            Assign(kept[self.half], (), cast(self.filling.index, INT32)),
             *[Assign(kept[loop.var], (), cast(loop.var.index, kept[loop.var].dtype)) for loop in chain],
             Assign(loaded, (), one),
             BARRIER,
         )
+        body = (Let(self.filling, extents[self.half], call("xor", Read(kept[self.half], ()), one), step),)
         state = [*kept.values(), loaded]
         start: Nest = (
             *[Declare(array) for array in state],

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.codegen.gpu.together import flat_index, in_loops
-from tilewright.codegen.lower.loops import Loop, Loops
-from tilewright.codegen.lower.nest import Assign, Declare, Local, Nest, Shared, When
-from tilewright.codegen.lower.storage import dense_strides
+from tilewright.codegen.gpu.together import flat_index
+from tilewright.codegen.nest import Assign, AsyncCopy, Declare, Nest, Node, Wait, When, in_loops, with_bodies
+from tilewright.dsl.analysis import main_read
 from tilewright.dsl.conditions import less
+from tilewright.dsl.dtypes import FLOAT32, UINT32
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Read, reads, substitute
+from tilewright.dsl.expr import Bitcast, Read, call, const, reads, select, substitute
+from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import ZERO, Index, Var, as_index, evaluate_index, fresh_var, substitute_index
 from tilewright.dsl.limits import MAX_UNROLLED_STATEMENTS
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_index
+from tilewright.dsl.stages import positions
 from tilewright.dsl.work import ASSUMED_SIZE
+from tilewright.runtime.targets import ACCESS_BYTES
 from tilewright.schedules.directives import Share
-from tilewright.schedules.gpu.profile import ACCESS_BYTES
-from tilewright.schedules.patterns import main_read
+from tilewright.schedules.plan.arrays import Local, Shared, dense_strides
+from tilewright.schedules.plan.loops import Loop, Loops
+
+HALF_TF32_STEP = 1 << 12  # in the bits of a float32
 
 
 @dataclass(frozen=True)
@@ -61,14 +66,8 @@ def lay_out(value: Expr, share: Share, moving: Sequence[Loop], loops: Loops, hal
     return Tile(value, used, Shared(f"{share.tensor}_tile", shape, value.dtype, True), half, offset)
 
 
-def copy_steps(
-    tile: Tile, items: Sequence[Loop], loops: Loops, finish: Callable[[Tile, Expr], Expr] | None
-) -> tuple[Nest, Nest]:
-    """Statements that load each item's part of the tile into registers, and those that store it from there.
-
-    Consecutive items take consecutive runs of the source, so that their loads coalesce. `finish` is applied on
-    storing, since any use of a loaded value makes the item wait for it.
-    """
+def copy_of(tile: Tile, items: Sequence[Loop], loops: Loops, half: Index, rounded: bool) -> AsyncCopy:
+    """Each item's part of filling `half` of the tile: consecutive items take consecutive runs, so loads coalesce."""
     size, group_size = (math.prod(loop.extent.offset for loop in each) for each in (tile.loops, items))
     if not size or not group_size or not reads(tile.value):
         raise ScheduleError("there is nothing to share: the loops are empty, or never reach the tensor")
@@ -93,13 +92,43 @@ def copy_steps(
         values[loop.var], run = run % extent, run // extent
     if order:
         values[order[-1].var] = values[order[-1].var] * width + lane.var.index
-    held = Local(f"{source.array.name}_held", (turn.extent, lane.extent), tile.value.dtype, True)
-    at = turn.var.index, lane.var.index
-    load = Assign(held, at, substitute(tile.value, values))
-    value = finish(tile, Read(held, at)) if finish else Read(held, at)
-    store = Assign(tile.array, (tile.half, substitute_index(tile.offset, values)), value)
-    loading, storing = (in_loops([turn], (When(wanted, in_loops([lane], (step,))),)) for step in (load, store))
-    return (Declare(held), *loading), storing
+    value, target = substitute(tile.value, values), Read(tile.array, (half, substitute_index(tile.offset, values)))
+    return AsyncCopy((turn, lane), wanted, value, target, nearest_tf32(value) if rounded else None)
+
+
+def nearest_tf32(value: Expr) -> Expr:
+    """Tensor cores just drop the last 13 bits of a float32."""
+    nearest = Bitcast(call("add", Bitcast(value, UINT32), const(HALF_TF32_STEP, UINT32)), FLOAT32)
+    return select(call("eq", value, value), nearest, const(math.nan, FLOAT32))
+
+
+def copy_through_registers(nest: Nest) -> Nest:
+    """A copy loads into registers where it starts, and stores them where it is waited for.
+
+    Nothing else touches them in between, since any use of a loaded value makes the item wait for it.
+    """
+    held: dict[AsyncCopy, Read] = {}
+
+    def each_element(copy: AsyncCopy, statement: Assign) -> Nest:
+        return in_loops(copy.loops[:1], (When(copy.guard, in_loops(copy.loops[1:], (statement,))),))
+
+    def expand(nest: Nest) -> Nest:
+        result: list[Node] = []
+        for node in nest:
+            if isinstance(node, AsyncCopy):
+                name, axes = (main_read(node.source) or reads(node.source)[0]).array.name, [x.axis for x in node.loops]
+                array = Local(f"{name}_held", tuple(dict(axes).values()), node.source.dtype, True)
+                held[node] = Read(array, positions(axes))
+                result += [Declare(array), *each_element(node, Assign(array, positions(axes), node.source))]
+            elif isinstance(node, Wait):
+                for copy in node.copies:
+                    value = swap(copy.arrival or copy.source, {copy.source: held[copy]})
+                    result += each_element(copy, Assign(copy.target.array, copy.target.indices, value))
+            else:
+                result.append(with_bodies(node, expand))
+        return tuple(result)
+
+    return expand(nest)
 
 
 def _step(address: Index, var: Var) -> int:

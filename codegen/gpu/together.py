@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.codegen import ir
-from tilewright.codegen.lower.loops import Loop
-from tilewright.codegen.lower.nest import Assign, Declare, Nest, Node, Repeat, Shared, Special, When, nodes
+from tilewright.codegen.nest import Assign, Barrier, Declare, Intrinsic, Let, Nest, Node, Repeat, When, in_loops, nodes
 from tilewright.dsl.conditions import TRUE, all_of, conjuncts, is_zero, less
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Read, ReduceKind, combine, identity, row_major, select
+from tilewright.dsl.expr import Read, Reducer, row_major, select
 from tilewright.dsl.index import ZERO, Cond, Index, Var, as_index, product
 from tilewright.dsl.nodes import Expr
+from tilewright.dsl.reducers import combine
+from tilewright.schedules.plan.arrays import Shared
+from tilewright.schedules.plan.loops import Loop
 
-BARRIER = Special("barrier()", lambda vectoriser, context: vectoriser.code.add(ir.Barrier()))
+BARRIER = Barrier()
 _FAN_IN = 16  # partial totals that an item combines between two barriers
 
 
@@ -23,14 +24,16 @@ def flat_index(loops: Sequence[Loop]) -> Index:
     return row_major([loop.axis for loop in loops])
 
 
-def in_loops(loops: Sequence[Loop], body: Nest) -> Nest:
-    for loop in reversed(loops):
-        body = (Repeat(loop.var, loop.extent, loop.kind, body, ZERO, loop.extent),)
-    return body
-
-
-def combine_across(total: Read, kind: ReduceKind, tile: Sequence[Loop], lane: Loop, items: Sequence[Loop]) -> Nest:
-    """Afterwards each item's `total` covers those of all iterations of `lane`, and is the same in all of them."""
+def combine_across(
+    totals: Sequence[Read],
+    reducer: Reducer,
+    parameters: Sequence[Expr],
+    tile: Sequence[Loop],
+    lane: Loop,
+    items: Sequence[Loop],
+) -> Nest:
+    """Afterwards each item's `totals` cover those of all iterations of `lane`, and are the same in all of them."""
+    assert reducer.merge is not None
     others = [loop for loop in items if loop.var is not lane.var]
     steps: list[Node] = []
     count, position = lane.extent.offset, lane.var.index
@@ -38,27 +41,26 @@ def combine_across(total: Read, kind: ReduceKind, tile: Sequence[Loop], lane: Lo
     while count > 1:
         fan_in = count if count <= 2 * _FAN_IN else _FAN_IN
         shape = (product(loop.extent for loop in [*tile, *others]), as_index(count))
-        partial, row = Shared("partial", shape, total.dtype, False), flat_index([*tile, *others])
+        partials, row = [Shared("partial", shape, total.dtype, False) for total in totals], flat_index([*tile, *others])
         block = position // fan_in * fan_in if count > fan_in else ZERO
-        values: list[Expr] = [
-            select(less(block + n, count), Read(partial, (row, block + n)), identity(kind, total.dtype))
+        pairs = list(zip(partials, reducer.init, strict=True))
+        values: list[Sequence[Expr]] = [
+            [select(less(block + n, count), Read(partial, (row, block + n)), neutral) for partial, neutral in pairs]
             for n in range(fan_in)
         ]
         while len(values) > 1:
-            values = [*values[2:], combine(kind, *values[:2])]
-        steps += [
-            Declare(partial),
-            *in_loops(tile, (When(first, (Assign(partial, (row, position), total),)),)),
-            BARRIER,
-        ]
-        steps += in_loops(tile, (Assign(total.array, total.indices, values[0]),))
+            values = [*values[2:], combine(reducer.merge, values[0], [*values[1], *parameters])]
+        share = tuple(Assign(each, (row, position), total) for each, total in zip(partials, totals, strict=True))
+        take = tuple(Assign(total.array, total.indices, value) for total, value in zip(totals, values[0], strict=True))
+        steps += [*map(Declare, partials), *in_loops(tile, (When(first, share),)), BARRIER, *in_loops(tile, take)]
         first = all_of([first, is_zero(position % fan_in)])
         count, position = -(-count // fan_in), position // fan_in
     return tuple(steps)
 
 
 def meets(nest: Nest) -> bool:
-    return any(isinstance(node, Special) for node in nodes(nest))
+    """Whether items act together in it."""
+    return any(isinstance(node, Barrier | Intrinsic) for node in nodes(nest))
 
 
 def keep_together(nest: Nest, items: frozenset[Var], lanes: frozenset[Var], pending: Sequence[Cond] = ()) -> Nest:
@@ -71,7 +73,7 @@ def keep_together(nest: Nest, items: frozenset[Var], lanes: frozenset[Var], pend
     result: list[Node] = []
     for position, node in enumerate(nest):
         active = [cond for cond in pending if position >= last or lanes.isdisjoint(cond.variables)]
-        if isinstance(node, Declare | Special):
+        if isinstance(node, Declare | Barrier | Intrinsic):
             result.append(node)
         elif not meets((node,)):
             guard, before = all_of(active), result[-1] if result else None
@@ -87,7 +89,8 @@ def keep_together(nest: Nest, items: frozenset[Var], lanes: frozenset[Var], pend
             body = keep_together(node.body, items, lanes, [*active, *varying])
             result += [When(all_of(uniform), body)] if uniform else body
         else:
-            assert isinstance(node, Repeat)
+            if not isinstance(node, Repeat):
+                raise ScheduleError("work-items cannot cooperate inside a loop whose extent depends on data")
             if not items.isdisjoint(node.extent.variables):
                 raise ScheduleError(f"work-items cannot cooperate inside {node.var}, whose extent differs between them")
             body = keep_together(node.body, items, lanes, active)
@@ -99,7 +102,7 @@ def guard_reuse(nest: Nest) -> Nest:
     """End each loop that has barriers with one, so that no item overwrites what another still reads."""
     result: list[Node] = []
     for node in nest:
-        if isinstance(node, When) and meets(node.body):
+        if isinstance(node, When | Let) and meets(node.body):
             node = replace(node, body=guard_reuse(node.body))
         elif isinstance(node, Repeat) and meets(node.body):
             body = guard_reuse(node.body)
@@ -111,6 +114,6 @@ def guard_reuse(nest: Nest) -> Nest:
 
 def _ending_in_barrier(nest: Nest) -> Nest:
     last = nest[-1]
-    if isinstance(last, When | Repeat) and meets(last.body):
+    if isinstance(last, When | Repeat | Let) and meets(last.body):
         return (*nest[:-1], replace(last, body=_ending_in_barrier(last.body)))
-    return nest if last is BARRIER else (*nest, BARRIER)
+    return nest if isinstance(last, Barrier) else (*nest, BARRIER)

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tilewright.codegen import ir
 from tilewright.dsl.nodes import Expr
-from tilewright.schedules.gpu.profile import ACCESS_BYTES
+from tilewright.runtime.targets import ACCESS_BYTES
 
 
 def widen_accesses(step: ir.Step, scatters: bool) -> ir.Step:

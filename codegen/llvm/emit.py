@@ -7,6 +7,7 @@ Names in the text are made up here, so equal steps give equal text and share one
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import assert_never
 
 from tilewright.codegen import ir
 from tilewright.codegen.legalise import Legaliser
@@ -117,8 +118,10 @@ class _Function(Builder):
                 self.call(VOID, "llvm.prefetch.p0", pointer, read, keep, data)
             case ir.Check(failed, code):
                 self._check(self.reduce("or", self.value(failed)), code)
+            case ir.Barrier():
+                raise AssertionError("a CPU has no work-groups")
             case _:
-                raise AssertionError(f"{statement} has no meaning on a CPU")
+                assert_never(statement)
 
     def _allocate(self, buffer: ir.Buffer) -> None:
         count, element = buffer.size.offset, type_of(UINT8 if buffer.dtype == BOOL else buffer.dtype)
@@ -226,10 +229,10 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
     def evaluate(index: Index) -> Value:
         return entry.value(legal(speller.index(index, Facts())))
 
-    def start_of(buffer: ir.Buffer) -> Value:
+    def start_of(buffer: ir.Buffer, position: Index) -> Value:
         if buffer.memory not in ("scratch", "worker"):
-            return element(frame["buffers"], buffer.position.offset, "ptr")
-        offset = buffer.position + (module.shared_scratch if buffer.memory == "worker" else 0)
+            return element(frame["buffers"], position.offset, "ptr")
+        offset = position + (module.shared_scratch if buffer.memory == "worker" else 0)
         return entry.make(POINTER, f"getelementptr i8, {frame['scratch']}, {evaluate(offset)}")
 
     status = entry.make(POINTER, "alloca i32")
@@ -240,10 +243,13 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
         entry.values.update({temp: element(frame[name], number, "i64") for number, temp in enumerate(temps)})
     entry.values.update({speller.define(var): entry.values[temp] for var, temp in module.sizes})
     entry.values[_WORKER_BYTES] = evaluate(module.worker_scratch)
+    defined: dict[int, tuple[_Function, str]] = {}  # by body
     for step in module.steps:
-        function = _Function(unit, arrays_to_clear(step.body))
-        name = function.define("step", step.body)
-        arguments = [start_of(buffer) for buffer, _ in function.buffers.values()]
+        if id(step.body) not in defined:
+            function = _Function(unit, arrays_to_clear(step.body))
+            defined[id(step.body)] = function, function.define("step", step.body)
+        function, name = defined[id(step.body)]
+        arguments = [start_of(buffer, step.position_of(buffer)) for buffer, _ in function.buffers.values()]
         arguments += [entry.values[temp] for temp in function.captured]
         entry.do(f"call void {name}({', '.join(map(str, arguments))})")
     entry.do(f"ret {entry.make(I32, f'load i32, {status}')}")

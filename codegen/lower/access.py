@@ -27,7 +27,8 @@ from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import ZERO, Cond, Index, Max, Min, as_index, substitute_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
-from tilewright.runtime.targets import CACHE_LINE, CpuTarget, Target
+from tilewright.runtime.capabilities import Capabilities
+from tilewright.runtime.targets import CACHE_LINE
 
 
 @dataclass
@@ -47,8 +48,8 @@ def _lane(value: Expr, lane: int) -> Lane:
 class Accesses:
     """Appends to one straight run of statements."""
 
-    def __init__(self, speller: Speller, target: Target) -> None:
-        self.speller, self.target = speller, target
+    def __init__(self, speller: Speller, can: Capabilities) -> None:
+        self.speller, self.can = speller, can
         self.statements: list[ir.Statement] = []
         self.masks: dict[Expr, Expr] = {}  # of loads, whose other lanes are zero
         self._loaded: dict[ir.Buffer, dict[tuple[Expr, int, int, Expr], ir.Temp]] = {}
@@ -66,7 +67,7 @@ class Accesses:
         return tuple(self.statements)
 
     def _width(self, storage: Storage) -> int:
-        return (self.target.vector_bytes if isinstance(self.target, CpuTarget) else 16) // storage.buffer.dtype.itemsize
+        return self.can.access_bytes // storage.buffer.dtype.itemsize
 
     def address(self, storage: Storage, base: Index, displacement: int, facts: Facts) -> ir.Address:
         dtype = self.speller.dtype_for(base + displacement, facts)
@@ -173,7 +174,7 @@ class Accesses:
             if limits is None or any(limits[lane] != limits[owner[table[lane]]] for lane in active):
                 return None
         windows = self._windows(storage, base, sorted(owner), changing is TRUE, facts)
-        gathers = isinstance(self.target, CpuTarget) and self.target.has_masks(4) and storage.buffer.dtype.itemsize >= 4
+        gathers = self.can.gathers and storage.buffer.dtype.itemsize >= 4
         if len(windows) > 8 and gathers and storage.buffer.memory != "private":
             return None
         found: dict[int, Lane] = {}
@@ -194,12 +195,12 @@ class Accesses:
         windows: list[range] = []
         while offsets:
             held = [offset for offset in offsets if offset < offsets[0] + width]
-            if not isinstance(self.target, CpuTarget):
+            if not self.can.wide_windows:
                 held = [offset for lane, offset in enumerate(held) if offset == held[0] + lane]
             offsets = offsets[len(held) :]
             start, stop = held[0], held[-1] + 1
             length = 1 << (stop - start - 1).bit_length()
-            if isinstance(self.target, CpuTarget) and storage.buffer.memory != "private":
+            if self.can.wide_windows and storage.buffer.memory != "private":
                 room = storage.buffer.size - (base + start + length)
                 if not unmasked or start + length - 1 <= last or storage.dense and facts.non_negative(room):
                     stop = start + length
@@ -271,12 +272,11 @@ class Accesses:
         if waiting is None:
             return
         storage, offsets = waiting.storage, sorted(waiting.elements)
-        gaps_allowed = isinstance(self.target, CpuTarget) and "avx512bw" in self.target.features
         pieces: list[range] = []
         while offsets:
             held = [offset for offset in offsets[: self._width(storage)] if offset < offsets[0] + self._width(storage)]
             run = [offset for lane, offset in enumerate(held) if offset == held[0] + lane]
-            if not gaps_allowed or len(run) > 3 or len(held) < 4 or storage.buffer.memory == "private":
+            if not self.can.gapped_stores or len(run) > 3 or len(held) < 4 or storage.buffer.memory == "private":
                 held = run
             offsets = offsets[len(held) :]
             pieces.append(range(held[0], held[-1] + 1))

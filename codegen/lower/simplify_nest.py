@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tilewright.codegen.bounds import span
-from tilewright.codegen.lower.nest import Assign, Hint, Nest, Node, Repeat, When, nodes
+from tilewright.codegen.nest import Assign, Hint, Let, Nest, Node, Repeat, Update, When, evaluated, nodes, with_bodies
+from tilewright.dsl.bounds import span, where_holds
 from tilewright.dsl.conditions import FALSE, TRUE, NonNegative, all_of, comparisons, conjuncts, negate, non_negative
 from tilewright.dsl.expr import Axis, call, can_fail, split_condition, walk
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Cond, Index, Max, Min, Var, ceil_div, maximum, minimum
+from tilewright.dsl.index import Cond, Index, Max, Min, Var, maximum, minimum
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
 
@@ -22,6 +22,12 @@ def simplify_nest(nest: Nest, facts: Facts, lanes: frozenset[Var] = frozenset())
         match node:
             case Assign(_, at, value):
                 result.append(replace(node, at=tuple(simplify(i, facts) for i in at), value=simplify(value, facts)))
+            case Update(_, at, terms):
+                at, terms = (tuple(simplify(value, facts) for value in values) for values in (at, terms))
+                result.append(replace(node, at=at, terms=terms))
+            case Let(var, extent, value, body):
+                body = simplify_nest(body, facts.over([Axis(var, extent)]), lanes)
+                result += [Let(var, extent, simplify(value, facts), body)] if body else []
             case Hint(array, at):
                 result.append(Hint(array, tuple(simplify_index(index, facts) for index in at)))
             case When():
@@ -52,15 +58,11 @@ def _repeat(loop: Repeat, facts: Facts, lanes: frozenset[Var]) -> Nest:
     body, bounds = loop.body, loop.bounds
     if loop.kind == "serial" and loop.extent.constant != 1 and len(body) == 1 and isinstance(body[0], When):
         static, data = split_condition(simplify(body[0].cond, inside))
-        limits = [c for c in conjuncts(static) if isinstance(c, NonNegative) and c.index.stride(loop.var)]
-        limits = [limit for limit in limits if lanes.isdisjoint(limit.variables) and not body[0].otherwise]
-        for limit in limits:
-            step = limit.index.coefficient(loop.var)
-            rest = limit.index - loop.var.index * step
-            if step > 0:
-                start = simplify_index(maximum(start, ceil_div(-rest, step)), facts)
-            else:
-                stop = simplify_index(minimum(stop, rest // -step + 1), facts)
+        uniform = [cond for cond in conjuncts(static) if lanes.isdisjoint(cond.variables) and not body[0].otherwise]
+        limits = {cond: found for cond in uniform if (found := where_holds(cond, loop.var))}
+        for first, end in limits.values():
+            start = start if first is None else simplify_index(maximum(start, first), facts)
+            stop = stop if end is None else simplify_index(minimum(stop, end), facts)
         if limits:
             others = all_of(cond for cond in conjuncts(static) if cond not in limits)
             body, bounds = (When(call("and", others, data), body[0].body),), all_of([bounds, *limits])
@@ -77,12 +79,8 @@ def _repeat(loop: Repeat, facts: Facts, lanes: frozenset[Var]) -> Nest:
 
 def _whole(nest: Nest) -> Nest:
     """Without further partitions: in a border they would multiply the code for little gain."""
-    return tuple(
-        replace(node, body=_whole(node.body), partition=()) if isinstance(node, Repeat)
-        else When(node.cond, _whole(node.body), _whole(node.otherwise)) if isinstance(node, When)
-        else node
-        for node in nest
-    )  # fmt: skip
+    plain = [replace(node, partition=()) if isinstance(node, Repeat) else node for node in nest]
+    return tuple(with_bodies(node, _whole) for node in plain)
 
 
 def _version(body: Nest, interior: Cond, facts: Facts, border: Nest) -> Nest:
@@ -110,7 +108,7 @@ def _interior(body: Nest, var: Var, facts: Facts, lanes: frozenset[Var], only: C
     holding: list[Cond] = []
     tests = list(_edge_tests(body, {}, lanes)) if only is None else []
     if isinstance(only, NonNegative):
-        loops = {node.var: node.extent for node in nodes(body) if isinstance(node, Repeat)}
+        loops = {node.var: node.extent for node in nodes(body) if isinstance(node, Repeat | Let)}
         tests = [(only.index, loops)]
     for index, around in tests:
         least = span(index, around, facts) if only is not None or var in index.variables else None
@@ -131,11 +129,13 @@ def _edge_tests(
             yield from _edge_tests(
                 (When(node.bounds, node.body),), inner, lanes | {node.var} if node.kind == "vector" else lanes
             )
+        elif isinstance(node, Let):
+            yield from _edge_tests(node.body, {**loops, node.var: node.extent}, lanes)
         elif isinstance(node, When):
             roots = (node.cond,)
             yield from _edge_tests(node.body + node.otherwise, loops, lanes)
-        elif isinstance(node, Assign):
-            roots = (node.value, *node.at)
+        elif isinstance(node, Assign | Update):
+            roots = evaluated(node)
         for expr in walk(*roots):
             if isinstance(expr, Cond):
                 yield from ((part.index, loops) for part in comparisons(expr) if isinstance(part, NonNegative))

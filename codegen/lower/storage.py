@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, reduce
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from tilewright.codegen import ir
-from tilewright.codegen.gpu.constants import as_texels
-from tilewright.codegen.lower.nest import Image, Local, Packed, Shared
 from tilewright.dsl.expr import Array
 from tilewright.dsl.index import ONE, ZERO, Index, Var, as_index, ceil_div, fresh_var, maximum, product
 from tilewright.dsl.simplify import simplify_index
 from tilewright.dsl.stages import Graph
 from tilewright.dsl.tensors import Constant
 from tilewright.dsl.work import estimate
+from tilewright.runtime.capabilities import Capabilities
+from tilewright.schedules.plan.arrays import Image, Local, Packed, Shared, dense_strides
+from tilewright.schedules.plan.constants import as_texels
 
 _CPU_STACK_BYTES = 16 * 1024  # for one array: small against the stack of any thread that may call a kernel
 _CPU_FRAME_BYTES = 64 * 1024  # for all those of a step that are too large to end up in registers
@@ -35,10 +35,6 @@ class Storage:
         return sum((index * stride for index, stride in zip(at, self.strides, strict=True)), self.start)
 
 
-def dense_strides(shape: Sequence[Index]) -> tuple[Index, ...]:
-    return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
-
-
 @dataclass
 class _Slot:
     size: Index = ZERO  # bytes
@@ -49,14 +45,15 @@ class _Slot:
 class Memory:
     """Buffers in shared scratch are given a placeholder position, which `finish` resolves."""
 
-    def __init__(self, graph: Graph, on_cpu: bool, strided: bool) -> None:
-        self.facts, self.on_cpu = graph.facts, on_cpu
+    def __init__(self, graph: Graph, can: Capabilities) -> None:
+        self.facts, self._work_groups, strided = graph.facts, can.work_groups, not graph.dense
         self.constants: list[Constant] = []
         self.stride_vars: list[Var] = []
         self.worker_bytes = ZERO
         self._arguments = len(graph.inputs) + len(graph.outputs)
         self._storage: dict[Array, Storage] = {}
         self._slots: list[_Slot] = []
+        self._copies: dict[Array, Index] = {}  # of each array in shared scratch
         self._held: dict[Array, _Slot] = {}
         self._worker_used, self._frame_used = ZERO, 0
         for position, array in enumerate([*graph.inputs, *graph.outputs]):
@@ -100,7 +97,16 @@ class Memory:
             self._slots.append(slot := _Slot())
         slot.size, slot.in_use = simplify_index(maximum(slot.size, size), self.facts), True
         self._held[array] = slot
+        self._copies[array] = copies
         return self._place(array, "scratch", slot.position.index, copies, copy)
+
+    def like(self, array: Array, model: Array) -> tuple[ir.Buffer, ir.Buffer] | None:
+        """For a step that runs the code of an equal one: the buffer of `model` there, and that of `array` here."""
+        known = self._storage.get(model)
+        if known is None or known.buffer.memory in ("private", "local", "worker"):
+            return None
+        is_new = known.buffer.memory == "scratch" and array not in self._storage
+        return known.buffer, (self._share(array, self._copies[model]) if is_new else self[array]).buffer
 
     def declare(self, array: Local, threaded: bool, items: Index, item: Index) -> Storage:
         """Storage for one iteration of a loop. If a GPU's registers cannot hold it, `item` of `items` gets a part."""
@@ -118,11 +124,11 @@ class Memory:
         return self._storage[array]
 
     def _claim_private(self, size: int) -> bool:
-        if not self.on_cpu:
+        if self._work_groups:
             return size <= _GPU_PRIVATE_BYTES
         on_stack = size if size > _CPU_REGISTER_BYTES else 0
         fits = size <= _CPU_STACK_BYTES and self._frame_used + on_stack <= _CPU_FRAME_BYTES
-        self._frame_used += on_stack * fits
+        self._frame_used += on_stack if fits else 0
         return fits
 
     def end_step(self, still_needed: set[Array]) -> None:
@@ -130,17 +136,12 @@ class Memory:
         for array in self._held.keys() - still_needed:
             self._held.pop(array).in_use = False
 
-    def finish(self) -> tuple[Callable[[ir.Buffer], ir.Buffer], tuple[Index, ...]]:
-        """What gives each buffer its real position, and the size of each slot."""
+    def finish(self) -> tuple[dict[Index, Index], tuple[Index, ...]]:
+        """The real position for each placeholder, and the size of each slot."""
         sizes = tuple(slot.size for slot in self._slots)
         first = self._arguments + len(self.constants)
         positions = {
-            slot.position.index: reduce(Index.__add__, sizes[:n], ZERO) if self.on_cpu else as_index(first + n)
+            slot.position.index: as_index(first + n) if self._work_groups else sum(sizes[:n], ZERO)
             for n, slot in enumerate(self._slots)
         }
-
-        @cache
-        def settled(buffer: ir.Buffer) -> ir.Buffer:
-            return replace(buffer, position=positions[buffer.position]) if buffer.memory == "scratch" else buffer
-
-        return settled, sizes
+        return positions, sizes

@@ -5,13 +5,29 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import assert_never
 
 from tilewright.codegen import ir
 from tilewright.codegen.lower.access import Accesses
 from tilewright.codegen.lower.indices import ONE_LANE, Lanes, Speller, lanewise, logic, spread
-from tilewright.codegen.lower.nest import Assign, Declare, Hint, Nest, Repeat, Special, When, nodes
 from tilewright.codegen.lower.shuffles import pick
 from tilewright.codegen.lower.storage import Memory
+from tilewright.codegen.nest import (
+    Assign,
+    AsyncCopy,
+    Barrier,
+    Declare,
+    Hint,
+    Intrinsic,
+    Let,
+    Nest,
+    Repeat,
+    Update,
+    Wait,
+    When,
+    nodes,
+)
+from tilewright.dsl.analysis import summed_factors
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, conjuncts, negate
 from tilewright.dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tilewright.dsl.errors import ScheduleError
@@ -22,12 +38,10 @@ from tilewright.dsl.expr import (
     Const,
     Fail,
     Read,
-    ReduceKind,
+    Reducer,
     Select,
     cast,
-    combine,
     const,
-    identity,
     reached,
     row_major,
     split_condition,
@@ -39,8 +53,9 @@ from tilewright.dsl.handles import in_range
 from tilewright.dsl.index import ONE, Cond, Index, Var, as_index, fresh_var, product, substitute_index
 from tilewright.dsl.limits import MAX_UNROLLED_STATEMENTS
 from tilewright.dsl.nodes import Expr
+from tilewright.dsl.reducers import reads_totals, slot_values
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
-from tilewright.runtime.targets import Target
+from tilewright.runtime.capabilities import Capabilities
 
 
 @dataclass(frozen=True)
@@ -62,10 +77,10 @@ class Context:
 class Vectoriser:
     """Lowers the steps of one module."""
 
-    def __init__(self, memory: Memory, speller: Speller, target: Target) -> None:
-        self.memory, self.speller, self.target = memory, speller, target
+    def __init__(self, memory: Memory, speller: Speller, can: Capabilities) -> None:
+        self.memory, self.speller, self.can = memory, speller, can
         self.failures: dict[str, int] = {}
-        self.code = Accesses(speller, target)
+        self.code = Accesses(speller, can)
         self._grid: dict[str, Axis] = {}
         self._written = 0
 
@@ -84,7 +99,7 @@ class Vectoriser:
 
     def _block(self, fill: Callable[[], None]) -> ir.Block:
         self.code.flush()
-        outer, self.code = self.code, Accesses(self.speller, self.target)
+        outer, self.code = self.code, Accesses(self.speller, self.can)
         fill()
         block, self.code = self.code.finish(), outer
         return block
@@ -94,19 +109,23 @@ class Vectoriser:
             match node:
                 case Assign():
                     self._assign(node, context)
+                case Update():
+                    self._update(node, context)
                 case When():
                     self._when(node, context)
                 case Repeat(kind="serial"):
                     self._serial(node, context)
                 case Repeat(kind="unroll"):
-                    for step in range(node.extent.offset):
+                    for step in range(context.index(node.start).offset, context.index(node.stop).offset):
                         self.run(node.body, replace(context, unrolled={**context.unrolled, node.var: as_index(step)}))
                 case Repeat(kind="vector"):
                     self._vector(node, context)
-                case Repeat(kind="recalled"):
-                    self._recall(node, context)
-                case Special():
-                    node.emit(self, context)
+                case Let():
+                    self._let(node, context)
+                case Barrier():
+                    self.code.add(ir.Barrier())
+                case Intrinsic():
+                    self._intrinsic(node, context)
                 case Repeat():
                     self._spread(node, context)
                 case Declare():
@@ -114,6 +133,10 @@ class Vectoriser:
                 case Hint(array, at):
                     offset = context.index(self.memory[array].offset(at))
                     self.code.prefetch(self.memory[array], offset, context.facts, context.lanes)
+                case AsyncCopy() | Wait():
+                    raise AssertionError("the target has no asynchronous copy, so registers have to stand in")
+                case _:
+                    assert_never(node)
 
     def _declare(self, node: Declare, context: Context) -> None:
         grid = list(self._grid.values())
@@ -135,11 +158,19 @@ class Vectoriser:
         body = self._block(lambda: self.run(loop.body, replace(context, facts=facts)))
         self.code.add(ir.For(counter, ends[0], ends[1], body))
 
-    def _recall(self, loop: Repeat, context: Context) -> None:
-        value = self.value(loop.source, context)
-        with self.speller.rebound(loop.var, value):
-            self.run(loop.body, replace(context, facts=context.facts.over([Axis(loop.var, loop.extent)])))
+    def _let(self, node: Let, context: Context) -> None:
+        value = self.value(context.known(node.value), context)
+        with self.speller.rebound(node.var, value):
+            self.run(node.body, replace(context, facts=context.facts.over([Axis(node.var, node.extent)])))
             self.code.flush()
+
+    def _intrinsic(self, node: Intrinsic, context: Context) -> None:
+        for results, operands in node.issues:
+            vectors = [pick([(self.value(context.known(x), context), 0) for x in values]) for values in operands]
+            result = Call(node.op, tuple(vectors))
+            for lane, place in enumerate(results):
+                at = [context.index(index) for index in place.static or ()]
+                self.code.store(self.memory[place.array], at, pick([(result, lane)]), TRUE, context.facts, ONE_LANE)
 
     def _spread(self, first: Repeat, context: Context) -> None:
         """Adjacent parallel loops share one counter, as do those bound to work-groups or to work-items."""
@@ -168,7 +199,7 @@ class Vectoriser:
         chain = _chain(first)
         body = chain[-1].body
         points = list(itertools.product(*[range(loop.extent.offset) for loop in chain]))
-        meets = any(isinstance(node, Assign) and _lanes_meet(node, chain) for node in body)
+        meets = any(isinstance(node, Update) and _lanes_meet(node, chain) for node in body)
         width = first.lanes if first.lanes and not meets else max(len(points), 1)
         facts = context.facts.over(Axis(loop.var, loop.extent) for loop in chain)
         for start in range(0, len(points), width):
@@ -182,7 +213,7 @@ class Vectoriser:
         static, data = split_condition(context.known(node.cond))
         uniform = all_of(part for part in conjuncts(static) if part.variables.isdisjoint(context.lanes.tables))
         # On a GPU, masks let the loads of an unrolled loop overlap, which branches would not.
-        predicated = bool(self._grid and context.unrolled) and _is_straight((node,))
+        predicated = self.can.free_predicates and bool(context.unrolled) and _is_straight((node,))
         if predicated and uniform not in (TRUE, FALSE):
             uniform, context = TRUE, replace(context, speculative=True)
         varying = all_of(part for part in conjuncts(static) if part not in conjuncts(uniform))
@@ -210,29 +241,78 @@ class Vectoriser:
             otherwise = self._block(lambda: self.run(node.otherwise, other))
             self.code.add(ir.If(self.speller.condition(uniform, context.facts), then, otherwise))
 
-    def _assign(self, node: Assign, context: Context) -> None:
+    def _count_statement(self) -> None:
         self._written += 1
         if self._written > MAX_UNROLLED_STATEMENTS:
             raise ScheduleError(f"unrolling gives more than {MAX_UNROLLED_STATEMENTS} statements: unroll fewer loops")
-        storage, facts, lanes, mask = self.memory[node.array], context.facts, context.lanes, context.mask
-        place = Read(node.array, tuple(map(context.known, node.at)))
-        value = self.value(context.known(node.value), context)
+
+    def _assign(self, node: Assign, context: Context) -> None:
+        self._count_statement()
+        at = tuple(map(context.known, node.at))
+        self._store(Read(node.array, at), self.value(context.known(node.value), context), context)
+
+    def _update(self, node: Update, context: Context) -> None:
+        self._count_statement()
+        at, reducer = tuple(map(context.known, node.at)), node.reducer
+        places = [Read(array, at) for array in node.arrays]
+        terms = [self.value(context.known(term), context) for term in node.terms]
+        storage, static, lanes = self.memory[node.arrays[0]], places[0].static, context.lanes
+        if static is not None and storage.covers_loops and lanes.count > 1:
+            table = spread(simplify_index(storage.offset(static), context.facts), lanes).table
+            if table and len(set(table)) < lanes.count:
+                terms, lanes = self._fold(reducer, terms, table, context)
+                context = replace(context, lanes=lanes, mask=TRUE)
+        totals = [self._load(place, context) for place in places] if reads_totals(reducer) else []
+        known = slot_values(totals, terms)
+        values = [
+            lanewise("fma", *factors, totals[position])
+            if step.dtype in (FLOAT32, FLOAT64) and (factors := summed_factors(reducer, term, position))
+            else self._evaluate(step, context, known)
+            for position, (step, term) in enumerate(zip(reducer.step, itertools.cycle(terms)))
+        ]
+        for place, value in zip(places, values, strict=True):
+            self._store(place, value, context)
+
+    def _fold(
+        self, reducer: Reducer, terms: list[Expr], table: tuple[int, ...], context: Context
+    ) -> tuple[list[Expr], Lanes]:
+        """Merge, by halves, the terms of the lanes that go to the same element."""
+        assert reducer.merge is not None
+        count, lanes = len(reducer.merge), context.lanes
+        groups: dict[int, list[int]] = {}
+        for lane, offset in enumerate(table):
+            groups.setdefault(offset, []).append(lane)
+        counted = [ir.choose(context.mask, *pair) for pair in zip(terms[:count], reducer.init, strict=False)]
+        whole = [ir.splat(term, lanes.count) for term in counted + terms[count:]]
+        rows = [[(whole, lane) for lane in row] for row in zip(*groups.values(), strict=True)]
+
+        def picked(part: list[list[tuple[list[Expr], int]]]) -> list[Expr]:
+            return [pick([(values[n], lane) for row in part for values, lane in row]) for n in range(len(terms))]
+
+        while len(rows) > 1:
+            half = len(rows) // 2
+            first, second = picked(rows[:half]), picked(rows[half : 2 * half])
+            known = slot_values(first, second)
+            merged = [ir.splat(self._evaluate(x, context, known), half * len(groups)) for x in reducer.merge]
+            joined = [[(merged + first[count:], n * len(groups) + g) for g in range(len(groups))] for n in range(half)]
+            rows = joined + rows[2 * half :]
+        return picked(rows), lanes.pick([group[0] for group in groups.values()])
+
+    def _scattered(self, place: Read, context: Context) -> ir.Address:
+        at = [index if isinstance(index, Index) else self.value(index, context) for index in place.indices]
+        return self.code.scattered_address(self.memory[place.array], at, context.facts, context.lanes)
+
+    def _load(self, place: Read, context: Context) -> Expr:
+        """An element that the statement's own guards keep inside."""
         if place.static is None:
-            at = [index if isinstance(index, Index) else self.value(index, context) for index in place.indices]
-            address = self.code.scattered_address(storage, at, facts, lanes)
-            if node.combine and node.combine != "last":
-                value = _update(node.combine, self.code.load_scattered(address, mask), value)
-            self.code.store_scattered(address, value, mask)
-            return
-        table = spread(simplify_index(storage.offset(place.static), facts), lanes).table
-        if node.combine and storage.covers_loops and table and len(set(table)) < lanes.count:
-            value, lanes = _fold(
-                node.combine, ir.choose(mask, value, identity(node.combine, value.dtype)), table, lanes
-            )
-            mask = TRUE
-        if node.combine and node.combine != "last":
-            value = _update(node.combine, self.code.load(storage, place.static, facts, lanes), value)
-        self.code.store(storage, place.static, value, mask, facts, lanes)
+            return self.code.load_scattered(self._scattered(place, context), context.mask)
+        return self.code.load(self.memory[place.array], place.static, context.facts, context.lanes)
+
+    def _store(self, place: Read, value: Expr, context: Context) -> None:
+        if place.static is None:
+            self.code.store_scattered(self._scattered(place, context), value, context.mask)
+        else:
+            self.code.store(self.memory[place.array], place.static, value, context.mask, context.facts, context.lanes)
 
     def value(self, root: Expr, context: Context) -> Expr:
         """`root` in each lane, or as a scalar if the lanes agree. Its checks are made where the mask holds."""
@@ -291,7 +371,7 @@ class Vectoriser:
 
 def _is_straight(nest: Nest) -> bool:
     return all(
-        isinstance(node, Assign)
+        isinstance(node, Assign | Update)
         or isinstance(node, Repeat)
         and node.kind in ("unroll", "vector")
         or isinstance(node, When)
@@ -307,31 +387,7 @@ def _chain(first: Repeat) -> list[Repeat]:
     return chain
 
 
-def _lanes_meet(node: Assign, chain: list[Repeat]) -> bool:
+def _lanes_meet(node: Update, chain: list[Repeat]) -> bool:
     """Whether this statement adds up the lanes of an inner accumulator."""
     used = frozenset().union(*[index.variables for index in node.at])
-    return node.combine is not None and any(loop.var not in used and loop.extent.offset > 1 for loop in chain)
-
-
-def _update(kind: ReduceKind, total: Expr, term: Expr) -> Expr:
-    if kind == "sum" and term.dtype in (FLOAT32, FLOAT64) and isinstance(term, Call) and term.op == "mul":
-        return lanewise("fma", *term.args, total)
-    lanes = max(total.lanes, term.lanes)
-    return combine(kind, ir.splat(total, lanes), ir.splat(term, lanes))
-
-
-def _fold(kind: ReduceKind, value: Expr, table: tuple[int, ...], lanes: Lanes) -> tuple[Expr, Lanes]:
-    """Combine, by halves, the lanes that go to the same element."""
-    groups: dict[int, list[int]] = {}
-    for lane, offset in enumerate(table):
-        groups.setdefault(offset, []).append(lane)
-    value = ir.splat(value, lanes.count)
-    rows = [[(value, lane) for lane in row] for row in zip(*groups.values(), strict=True)]
-    while len(rows) > 1:
-        half = len(rows) // 2
-        halves = [pick([lane for row in part for lane in row]) for part in (rows[:half], rows[half : 2 * half])]
-        value = combine(kind, *halves)
-        rows = [[(value, n * len(groups) + lane) for lane in range(len(groups))] for n in range(half)] + rows[
-            2 * half :
-        ]
-    return pick(rows[0]), lanes.pick([group[0] for group in groups.values()])
+    return any(loop.var not in used and loop.extent.offset > 1 for loop in chain)

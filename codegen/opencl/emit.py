@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import assert_never
 
 from tilewright.codegen import ir
 from tilewright.codegen.opencl import nvidia
@@ -10,7 +11,7 @@ from tilewright.codegen.opencl.memory import Access
 from tilewright.codegen.opencl.values import PREAMBLES, Writer, identifier, is_call
 from tilewright.codegen.unwritten import arrays_to_clear
 from tilewright.dsl.dtypes import BOOL
-from tilewright.dsl.index import ONE
+from tilewright.dsl.index import ONE, Index
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.artifact import Launch, OpenClCode
 from tilewright.runtime.targets import OpenClTarget
@@ -22,20 +23,20 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
     names: dict[str, str] = {}  # by text without names, so that equal steps share a kernel
     kernels, launches = [], []
     images: set[int] = set()
+    defined: dict[int, tuple[_Kernel, str]] = {}  # by body
     for step in module.steps:
-        kernel = _Kernel(target)
-        text = kernel.define(step, module)
+        if id(step.body) not in defined:
+            kernel = _Kernel(target)
+            defined[id(step.body)] = kernel, kernel.define(step, module)
+        kernel, text = defined[id(step.body)]
         size = step.grid.group_size if step.grid else 1
         new_name = identifier(f"{module.name} {step.name}", len(names))
         name = names.setdefault(f"{size}{_NAME_BEFORE_SERIAL.sub('', text)}", new_name)
         if name == new_name:
             kernels.append(f"__kernel __attribute__((reqd_work_group_size({size}, 1, 1)))\nvoid {name}{text}")
-        launches.append(
-            Launch(name, tuple(kernel.arguments), kernel.checks, step.grid.groups if step.grid else ONE, size)
-        )
-        images.update(
-            place - module.first_constant for place, (buffer, _) in kernel.arguments.items() if buffer.memory == "image"
-        )
+        buffers = {step.position_of(buffer).offset: buffer for buffer, _ in kernel.arguments.values()}
+        launches.append(Launch(name, tuple(buffers), kernel.checks, step.grid.groups if step.grid else ONE, size))
+        images.update(place - module.first_constant for place, buffer in buffers.items() if buffer.memory == "image")
     body = "\n\n".join(kernels)
     preamble = [text for word, text in PREAMBLES.items() if re.search(rf"\b{word}\d*\b", body)]
     source = "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *preamble, "", body, ""])
@@ -45,7 +46,7 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
 class _Kernel(Writer):
     def __init__(self, target: OpenClTarget) -> None:
         super().__init__(target)
-        self.arguments: dict[int, tuple[ir.Buffer, str]] = {}  # by position in the call's buffers
+        self.arguments: dict[Index, tuple[ir.Buffer, str]] = {}  # by position
         self.checks = False
         self._allocated: dict[ir.Buffer, str] = {}
         self._cleared: set[ir.Buffer] = set()
@@ -74,9 +75,9 @@ class _Kernel(Writer):
         buffer = address.buffer
         if buffer.memory in ("local", "private"):
             return Access(self, self._allocated[buffer], address, lanes, mask)
-        if buffer.position.offset not in self.arguments:
-            self.arguments[buffer.position.offset] = buffer, self.fresh(buffer.name)
-        return Access(self, self.arguments[buffer.position.offset][1], address, lanes, mask)
+        if buffer.position not in self.arguments:
+            self.arguments[buffer.position] = buffer, self.fresh(buffer.name)
+        return Access(self, self.arguments[buffer.position][1], address, lanes, mask)
 
     def _statements(self, block: ir.Block) -> None:
         for statement in block:
@@ -116,6 +117,8 @@ class _Kernel(Writer):
                 self.do(f"if ({' | '.join(dict.fromkeys(self.value(failed)))}) atomic_cmpxchg(tw_failure, 0, {code});")
             case ir.Prefetch():
                 pass  # other work-items hide the wait, and OpenCL's own hint may not point outside a buffer
+            case _:
+                assert_never(statement)
 
     def _allocate(self, buffer: ir.Buffer) -> None:
         if buffer.memory == "local" and buffer in self._allocated:

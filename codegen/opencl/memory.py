@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from tilewright.codegen.ir import IMAGE_WIDTH, Address
+from tilewright.codegen.ir import Address
 from tilewright.codegen.opencl.values import Lanes, Writer
 from tilewright.dsl.dtypes import FLOAT16
 from tilewright.dsl.nodes import Expr
-from tilewright.schedules.gpu.profile import ACCESS_BYTES
+from tilewright.runtime.targets import ACCESS_BYTES, IMAGE_WIDTH
 
 
 class Access:

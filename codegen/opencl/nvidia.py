@@ -38,8 +38,11 @@ def hides_operand(node: Expr, position: int) -> bool:
 
 
 def hides_start(loop: For) -> bool:
-    """Any branch on the counter counts, since the driver finds the single value in inequalities too."""
-    if constant_lanes(loop.start) != [0] or constant_lanes(loop.stop) is not None:
+    """Any branch on the counter counts, since the driver finds the single value in inequalities too.
+
+    So does a start that is known only at run time, as the driver may peel off the case in which that is 0.
+    """
+    if any(constant_lanes(loop.start) or ()) or constant_lanes(loop.stop) is not None:
         return False
     varies: dict[Expr, bool] = {loop.counter: True}
     for each in statements(loop.body):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.dsl.stages import Graph, Stage, disjoint_axes
+from tilewright.dsl.stages import Graph, Scatter, Stage
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu.common import is_worth_threads
 from tilewright.schedules.cpu.rows import rows_sketch
@@ -17,8 +17,8 @@ from tilewright.schedules.sketch import Sketch
 def sketches(stage: Stage, graph: Graph, target: CpuTarget) -> list[Sketch]:
     """Best first."""
     pattern = Pattern(stage, graph)
-    if stage.combine:
-        return [_scatter_sketch(pattern)]
+    if isinstance(stage, Scatter):
+        return [_scatter_sketch(pattern, target)]
     found = [*tile_sketches(pattern, target), *_plain(pattern, target, alone=False, threads=True)]
     found.sort(key=lambda sketch: sketch.cost)
     return [sketch for sketch in found if sketch.cost <= 3 * found[0].cost]
@@ -26,7 +26,11 @@ def sketches(stage: Stage, graph: Graph, target: CpuTarget) -> list[Sketch]:
 
 def plain_loops(stage: Stage, graph: Graph, target: CpuTarget, inside_another: bool) -> tuple[Directive, ...]:
     pattern = Pattern(stage, graph)
-    options = [_scatter_sketch(pattern)] if stage.combine else _plain(pattern, target, True, not inside_another)
+    options = (
+        [_scatter_sketch(pattern, target)]
+        if isinstance(stage, Scatter)
+        else _plain(pattern, target, True, not inside_another)
+    )
     best = min(options, key=lambda sketch: sketch.cost)
     return (best.directives(best.default) or {})[stage.name]
 
@@ -36,10 +40,10 @@ def _plain(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> l
     return [stream_sketch(pattern, target, alone, threads), *([along_rows] if along_rows else [])]
 
 
-def _scatter_sketch(pattern: Pattern) -> Sketch:
+def _scatter_sketch(pattern: Pattern, target: CpuTarget) -> Sketch:
     """Threads take the axes along which targets never meet."""
-    stage, recipe = pattern.stage, Recipe(pattern.stage)
-    apart = [axis.var.name for axis in stage.axes if axis.var in disjoint_axes(stage)]
+    stage, recipe = pattern.stage, Recipe(pattern.stage, pattern.graph, target)
+    apart = [axis.var.name for axis in stage.axes if axis.var in pattern.analysis.independent]
     leading = [axis.var.name for axis in stage.axes[: len(apart)] if axis.var.name in apart]
     if is_worth_threads(pattern, 4 * pattern.work) and apart and len(apart) < len(stage.axes):
         shared = leading or apart[:1]

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.work import widest_itemsize
 from tilewright.runtime.targets import CpuTarget
-from tilewright.schedules.directives import Accumulate
-from tilewright.schedules.patterns import Dim, Pattern
-from tilewright.schedules.recipe import Recipe
+from tilewright.schedules.patterns import Pattern
 
 ENOUGH_TASKS = 32  # to keep threads evenly loaded; a kernel does not know how many it will get
 BYTES_PER_CYCLE = 6  # that one core streams from beyond its own caches
 _THREAD_CYCLES = 12_000  # below this, handing out tasks costs more than it saves
-_LONGEST_SUM = 512  # terms that one float accumulator takes, once a sum is long enough for rounding to pile up
 
 
 def lane_count(pattern: Pattern, target: CpuTarget) -> int:
-    return target.vector_bytes // widest_itemsize(pattern.stage.body)
+    return target.vector_bytes // widest_itemsize(*pattern.stage.expressions)
 
 
 def is_worth_threads(pattern: Pattern, cycles: float) -> bool:
@@ -51,23 +47,3 @@ def memory_cycles(pattern: Pattern) -> float:
 def single_terms(pattern: Pattern) -> list[str]:
     """Reduction axes of extent 1, which no dim stands for; they must still lie inside the output's loops."""
     return [axis.var.name for axis in pattern.stage.reduce_axes if axis.extent.constant == 1]
-
-
-def sum_in_blocks(recipe: Recipe, pattern: Pattern, loops: Sequence[tuple[str, Dim]], long: int) -> list[str]:
-    """The reduction loops, with inner accumulators added if a float sum may have more than `long` terms."""
-    names = [name for name, _ in loops]
-    reduction, terms = pattern.stage.reduction, 1.0
-    for _, dim in loops:
-        terms *= dim.size if dim.fixed else float("inf")
-    if not reduction or reduction.kind != "sum" or not is_float(reduction.dtype) or terms <= long:
-        return names
-    inside = 1
-    for position, (name, dim) in reversed(list(enumerate(loops))):
-        if dim.fixed and inside * dim.size <= _LONGEST_SUM:
-            inside *= dim.size
-            continue
-        if inside * 4 <= _LONGEST_SUM:
-            names[position : position + 1] = recipe.split(name, _LONGEST_SUM // inside, "guard", "block", "term")
-        recipe.add(Accumulate(names[position + 1]))
-        break
-    return names

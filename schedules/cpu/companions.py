@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.dsl.expr import Array
-from tilewright.dsl.facts import INF
+from tilewright.dsl.expr import Array, Read
 from tilewright.dsl.index import Index, Var
-from tilewright.dsl.stages import Stage
+from tilewright.dsl.stages import Gather, Stage
 from tilewright.schedules.patterns import Dim, Pattern, size_of
+from tilewright.schedules.plan.regions import Use, touched
 
 _WIDEST_HALO = 8
 _MOST = 24  # each one adds to the halo of those before it
@@ -36,10 +36,12 @@ def _at_depth(pattern: Pattern, dims: Sequence[Dim]) -> Companions:
     pending = list(host.producers)
     while pending and len(found) < _MOST:
         stage = graph.stage_of.get(pending.pop(0))
-        if not stage or stage.array in followers or stage.array in graph.outputs or stage.name in graph.pinned:
+        if not stage or stage.array in followers or graph.is_result(stage) or stage.name in graph.pinned:
             continue
         consumers = graph.consumers[stage.array]
-        if stage.combine or any(consumer.array not in followers for consumer in consumers) or _reuses(stage, pattern):
+        if not isinstance(stage, Gather) or len(stage.arrays) > 1:
+            continue
+        if any(consumer.array not in followers for consumer in consumers) or _reuses(stage, pattern):
             continue
         followed = _follow(stage, consumers, followers, pattern)
         if followed:
@@ -66,24 +68,35 @@ def _follow(
     halo = 0
     for position in range(len(followers[consumers[0].array])):
         places: set[int] = set()
-        ends: list[float] = []
+        ends: list[int] = []
         for consumer, read in uses:
             var = followers[consumer.array][position]
-            dims = [dim for dim, index in enumerate(read.indices) if var in index.variables]
-            index = read.indices[dims[0]] if len(dims) == 1 else None
-            if not isinstance(index, Index) or (index.stride(var) or 0) <= 0:
+            moved = _moved_by(read, var, consumer, host)
+            if moved is None:
                 return None
-            facts = host.graph.facts.over([*consumer.axes, *consumer.reduce_axes, *consumer.nested_axes])
-            lo, hi = facts.interval(index - var.index * index.coefficient(var))
-            places.add(dims[0])
-            ends += [lo, hi - index.coefficient(var) + 1]
+            places.add(moved[0])
+            ends += moved[1:]
         at = stage.at[places.pop()]
         reach = max(ends) - min(ends)
         is_last = position + 1 == len(followers[consumers[0].array])
-        if places or reach == INF or reach > _WIDEST_HALO * is_last or not isinstance(at, Index) or not at.terms:
+        if places or reach > (_WIDEST_HALO if is_last else 0) or not isinstance(at, Index) or not at.terms:
             return None
         major = max(at.terms, key=lambda term: term[1])[0]
         assert isinstance(major, Var)
         moving.append(major)
-        halo = int(reach)
+        halo = reach
     return moving, halo
+
+
+def _moved_by(read: Read, var: Var, consumer: Stage, host: Pattern) -> tuple[int, int, int] | None:
+    """The one dimension that `var` walks forward through, and how far one value of it reaches beyond its own step."""
+    dims = [dim for dim, index in enumerate(read.indices) if var in index.variables]
+    index = read.indices[dims[0]] if len(dims) == 1 else None
+    step = index.stride(var) if isinstance(index, Index) else None
+    if step is None or step <= 0:
+        return None
+    others = dict([*consumer.axes, *consumer.reduce_axes, *consumer.nested_axes])
+    del others[var]
+    region = touched([Use(read, others)], dims[0], host.graph.facts)
+    lo, hi = [(end - var.index * step).constant for end in region] if region else (None, None)
+    return None if lo is None or hi is None else (dims[0], lo, hi - step + 1)

@@ -10,18 +10,15 @@ import itertools
 import math
 from typing import NamedTuple
 
+from tilewright.dsl.analysis import is_constant
 from tilewright.dsl.expr import Read, can_fail
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu.common import lane_count, load_cycles
-from tilewright.schedules.patterns import Dim, Pattern, is_constant, main_read, size_of
+from tilewright.schedules.patterns import Dim, Pattern, size_of
 
 LARGEST_BODY = 340  # multiply-adds in the unrolled body: it should fit the cache of decoded instructions
-_LATENCY = 4  # cycles before an accumulator can take its next term
-_ISSUED = 3.3  # instructions in a cycle
-# What a load adds to a step, and a byte of a panel in L2 or beyond it. Fitted: most of their cost is hidden.
-_LOAD_CYCLES, _L2_BYTE_CYCLES, _FAR_BYTE_CYCLES = 0.14, 0.004, 0.02
 
 
 class Shape(NamedTuple):
@@ -34,8 +31,8 @@ class Shape(NamedTuple):
 
 def contractions(pattern: Pattern, target: CpuTarget) -> list[Contraction]:
     """One for each dim that lanes could run along."""
-    operands = [read for read in map(main_read, pattern.factors or ()) if read]
-    if not operands or not pattern.reducing or can_fail(pattern.stage.body) or operands[0] is operands[1]:
+    operands = pattern.analysis.operands
+    if not operands or not pattern.reducing or can_fail(*pattern.stage.expressions) or operands[0] is operands[1]:
         return []
 
     def suits_packing(read: Read) -> tuple[bool, int, bool]:
@@ -57,6 +54,7 @@ class Contraction:
         self, pattern: Pattern, target: CpuTarget, streamed: Read, packed: Read, dims: list[Dim], vector: Dim
     ) -> None:
         self.pattern, self.target, self.streamed, self.packed = pattern, target, streamed, packed
+        self.costs = target.costs
         self.dims, self.vector, self.lanes = dims, vector, lane_count(pattern, target)
         self.phases = [dim for dim in dims if dim in pattern.phases and self._is_phase_of_pixels(dim)]
         plain = [dim for dim in dims if dim not in self.phases]
@@ -75,7 +73,7 @@ class Contraction:
         if self.turned is not None:
             self.load_stride = (streamed.static or ())[self.turned].stride(vector.var)
         self._store_stride = pattern.stride(pattern.store, vector)
-        self._epilogue = operations(pattern.stage.body) - operations(*pattern.factors or ())
+        self._epilogue = operations(*pattern.stage.expressions) - operations(*pattern.factors or ())
         self._guarded = [(p, t) for p in self.phases for t in self.taps if pattern.guards_together(p, t)]
         self._skips = [dim for dim in self.pixels if pattern.guards_together(dim)]
 
@@ -150,19 +148,22 @@ class Contraction:
         terms, unrolled = size_of(self.pattern.reducing), size_of(taps)
         restarts = terms / (self.deep[-1].size if self.deep else 1) / unrolled
         cuts = (
-            _cut(self.vector, shape.vectors, self.lanes),
-            _cut(self.row, shape.rows),
-            _cut(self.column, shape.columns),
+            self._cut(self.vector, shape.vectors, self.lanes),
+            self._cut(self.row, shape.rows),
+            self._cut(self.column, shape.columns),
         )
-        total = 0.0
+        total, costs = 0.0, self.costs
+        epilogue = self._epilogue / costs.epilogue_operations_per_cycle
+        starting = costs.tile_start + costs.loop_restart * restarts
         for (vectors, a), (rows, b), (columns, c) in itertools.product(*cuts):
             part = shape._replace(vectors=vectors, rows=rows, columns=columns)
-            finish = vectors * rows * columns * size_of(phases) * (self._store_cycles(phases) + self._epilogue / 3)
-            total += a * b * c * (terms * self._step_cycles(part, phases, taps) + 6 * restarts + finish + 20)
+            finish = vectors * rows * columns * size_of(phases) * (self._store_cycles(phases) + epilogue)
+            total += a * b * c * (terms * self._step_cycles(part, phases, taps) + starting + finish)
         versions = math.prod(map(len, cuts)) * self.body(shape)  # among equals, the least code
-        total *= 1 + 0.3 * (shape.columns - 1) * bool(self._skips)  # a test on the column could not leave the tile
+        if self._skips:
+            total *= 1 + costs.tested_column * (shape.columns - 1)
         others = [dim for dim in self.dims if dim not in (self.vector, self.row, self.column, *phases)]
-        return total * size_of(others) * (1 + versions / 8000)
+        return total * size_of(others) * (1 + versions / costs.code_size)
 
     def _step_cycles(self, shape: Shape, phases: list[Dim], taps: list[Dim]) -> float:
         """What limits one term of the tile: multipliers, loads, issue or latency."""
@@ -179,31 +180,27 @@ class Contraction:
             packed = vectors * size_of(phases)
             loads = rows * columns * shifts * (vectors if self.load_stride else 1) + packed
             panel = packed * self.target.vector_bytes
-        cycles = max(accumulators / 2, loads / 2, (accumulators + loads + 3 / size_of(taps)) / _ISSUED, _LATENCY)
-        if self.along_pixels and size_of(self.deep) * 128 > self.target.l1_bytes:  # each channel's lines come from L2
+        costs = self.costs
+        issued = (accumulators + loads + costs.loop_instructions / size_of(taps)) / costs.instructions_per_cycle
+        cycles = max(accumulators / costs.multiply_adds_per_cycle, loads / costs.loads_per_cycle, issued, costs.latency)
+        if self.along_pixels and size_of(self.deep) * costs.line_pair_bytes > self.target.l1_bytes:  # they come from L2
             cycles += (columns + (len(taps) > 1)) * (vectors + bool(self.taps)) / size_of(taps)
-        cycles += _LOAD_CYCLES * loads
+        cycles += costs.load * loads
         if (whole := self.panel_bytes(shape)) > self.target.l1_bytes:
-            cycles += panel * (_L2_BYTE_CYCLES if whole <= self.target.l2_bytes // 2 else _FAR_BYTE_CYCLES)
-        # Unrolled taps keep the inputs that neighbouring rows share in registers, which the tile needs.
-        return cycles * 1.2 if taps and not self.along_pixels and size_of(self.deep) > 4 else cycles
+            cycles += panel * (costs.l2_byte if whole <= self.target.l2_bytes // 2 else costs.far_byte)
+        return cycles * costs.held_taps if taps and not self.along_pixels and size_of(self.deep) > 4 else cycles
 
     def _store_cycles(self, phases: list[Dim]) -> float:
         if self._store_stride == 1 or phases and self._store_stride == phases[-1].size:
             return 1.0 * (self._store_stride or 1)
-        return 1.5 * self.lanes
+        return self.costs.scattered_store * self.lanes
 
-
-def _cut(dim: Dim | None, factor: int, lanes: int = 1) -> list[tuple[int, float]]:
-    """The sizes of the tiles along `dim`, in vectors of `lanes`, and how many there are of each."""
-    if dim is None:
-        return [(1, 1)]
-    count = -(-dim.size // lanes)
-    if not dim.fixed:  # whole tiles are computed, and real sizes are often small multiples of four
-        return [
-            (
-                factor,
-                -(-count // factor) * (1 + (factor * lanes - 1) / (1.5 * dim.size)) * (1 if 4 % factor == 0 else 1.05),
-            )
-        ]
-    return [(factor, count // factor), *[(count % factor, 1)] * bool(count % factor)]
+    def _cut(self, dim: Dim | None, factor: int, lanes: int = 1) -> list[tuple[int, float]]:
+        """The sizes of the tiles along `dim`, in vectors of `lanes`, and how many there are of each."""
+        if dim is None:
+            return [(1, 1)]
+        count = -(-dim.size // lanes)
+        if dim.fixed:
+            return [(factor, count // factor), (count % factor, 1)] if count % factor else [(factor, count // factor)]
+        overhang = 1 + (factor * lanes - 1) / (1.5 * dim.size)  # whole tiles are computed
+        return [(factor, -(-count // factor) * overhang * (self.costs.odd_symbolic_tile if 4 % factor else 1))]

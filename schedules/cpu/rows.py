@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tilewright.dsl.expr import reads
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
@@ -15,7 +13,6 @@ from tilewright.schedules.cpu.common import (
     load_cycles,
     memory_cycles,
     single_terms,
-    sum_in_blocks,
     task_loops,
 )
 from tilewright.schedules.directives import SplitReduction, StageDirectives
@@ -29,7 +26,7 @@ _SPLIT_TERMS = 2**17  # with fewer, threads would not pay for a second stage
 
 def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> Sketch | None:
     stage, lanes = pattern.stage, lane_count(pattern, target)
-    if not stage.reduction or stage.reduction.is_ordered or not pattern.reducing:
+    if not stage.reduction or stage.reduction.reducer.is_ordered or not pattern.reducing:
         return None
     dims, sources = pattern.merged(pattern.reducing), reads(stage.reduction)
     loads = {dim: sum(load_cycles(pattern.stride(read, dim), lanes) for read in sources) for dim in dims}
@@ -37,22 +34,23 @@ def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
     others = [dim for dim in dims if dim is not row]
     vector_count = -(-row.size // lanes)
     each = size_of(others) * vector_count * (loads[row] + operations(stage.reduction) / 3) + _FOLD_CYCLES
-    cost = size_of(pattern.spatial) * (each + operations(stage.body) / 3) + (memory_cycles(pattern) if threads else 0)
+    cost = size_of(pattern.spatial) * (each + operations(*stage.expressions) / 3) + (
+        memory_cycles(pattern) if threads else 0
+    )
 
     def directives(choices: Choices) -> StageDirectives:
-        recipe = Recipe(stage)
+        recipe = Recipe(stage, pattern.graph, target)
         longest = max(pattern.reducing, key=lambda dim: dim.size)
         few = size_of(pattern.spatial) < 4 and all(dim.fixed for dim in pattern.spatial)
         if few and not alone and size_of(dims) >= _SPLIT_TERMS and longest.size >= ENOUGH_TASKS:
             return {stage.name: (SplitReduction(longest.var.name, ENOUGH_TASKS),)}
         width = int(choices["vectors"]) * lanes
-        rolled = [(recipe.fuse(dim.names), dim) for dim in others]
+        terms = [recipe.fuse(dim.names) for dim in others]
         vector = recipe.fuse(row.names)
         if not row.fixed or row.size > width:
             steps, vector = recipe.split(vector, width, "peel", "step", "lane")
-            rolled.append((steps, replace(row, size=-(-row.size // width))))
+            terms.append(steps)
         outer = [(dim.var.name, dim.size) for dim in pattern.spatial]
-        terms = sum_in_blocks(recipe, pattern, rolled, 1024)
         recipe.reorder([*[name for name, _ in outer], *single_terms(pattern), *terms, vector])
         recipe.vectorize([vector])
         if threads and is_worth_threads(pattern, cost):

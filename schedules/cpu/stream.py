@@ -43,7 +43,7 @@ def stream_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: boo
 
 
 def _offers(sweep: Sweep) -> dict[str, _Offer]:
-    pattern, body = sweep.pattern, sweep.stage.body
+    pattern, body = sweep.pattern, sweep.stage.expressions[0]
     is_copy = isinstance(body, Read) or isinstance(body, Select) and isinstance(body.then, Read)
     interleaves = any(dim in pattern.phases for dim in sweep.inner) and not is_copy
     return {
@@ -52,7 +52,7 @@ def _offers(sweep: Sweep) -> dict[str, _Offer]:
         "phases": _Offer(len(sweep.plain) < len(sweep.outer), (0, 1), 1),
         "rows": _Offer(sweep.plain, (1, 2, 3, 4, 5, 7, 8, 16), 1),
         "taps": _Offer(pattern.reducing, tuple(range(len(pattern.reducing) + 1)), len(pattern.reducing)),
-        "partition": _Offer(pattern.tested, (0, 1), 1),
+        "partition": _Offer(pattern.analysis.tested, (0, 1), 1),
         "strip": _Offer(sweep.host, (1, 2, 4, 8, 16, 32, 64), _strip(sweep)),
         "tasks": _Offer(sweep.parallel, (1, 4, ENOUGH_TASKS, 256), ENOUGH_TASKS),
         "prefetch": _Offer(sweep.parallel, (0, 512, 2048, 8192), _prefetch_distance(sweep)),
@@ -69,9 +69,11 @@ def _wishes(sweep: Sweep) -> list[dict[str, int]]:
     if sweep.transposes:
         wishes += [{"rows": rows} for rows in (16, 8, 4) if rows <= sweep.lanes]
     row = -(-major.size // sweep.lanes) if major and major.fixed else 0  # in vectors
-    if major and 1 < row <= 8 and (major.var in pattern.tested or major.size % sweep.lanes):  # all of it in one step
+    if (
+        major and 1 < row <= 8 and (major.var in pattern.analysis.tested or major.size % sweep.lanes)
+    ):  # all of it in one step
         wishes.append({"vectors": next(count for count in (2, 3, 4, 6, 8) if count >= row)})
-    elif major and (row >= 4 or not row and not pattern.tested) and not sweep.inner:
+    elif major and (row >= 4 or not row and not pattern.analysis.tested) and not sweep.inner:
         wishes.append({"vectors": 4 if taps == 1 and not pattern.phases else 2})
     wishes += [{}, {"phases": 0}]
     for count in reversed(range(len(pattern.reducing))):  # rolled loops need several sums in flight

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
-from tilewright.schedules.cpu.common import ENOUGH_TASKS, single_terms, sum_in_blocks, task_loops
+from tilewright.schedules.cpu.common import ENOUGH_TASKS, single_terms, task_loops
 from tilewright.schedules.cpu.sweep import Sweep
 from tilewright.schedules.directives import ComputeAt, Pack, Prefetch, StageDirectives, Tail
 from tilewright.schedules.patterns import Dim, Pattern, size_of
@@ -62,7 +62,7 @@ def _fits(sweep: Sweep, body: _Body) -> bool:
         return True
     lanes = body.step * size_of(body.flat)
     copies = -(-lanes // sweep.lanes) * body.rows * size_of(body.unrolled)
-    each = operations(sweep.stage.body) + (size_of(body.taps) - 1) * _term_operations(sweep.pattern)
+    each = operations(*sweep.stage.expressions) + (size_of(body.taps) - 1) * _term_operations(sweep.pattern)
     return (
         copies * each <= _largest_body(sweep)
         and lanes * (body.rows if body.transposed else 1) <= MAX_VECTOR_LANES
@@ -76,7 +76,7 @@ def _fits(sweep: Sweep, body: _Body) -> bool:
 def _largest_body(sweep: Sweep) -> int:
     pattern = sweep.pattern
     shuffles = any(dim not in pattern.phases for dim in sweep.inner) and bool(pattern.reducing)
-    borders = any(not dim.fixed and dim.var in pattern.tested for dim in pattern.spatial)
+    borders = any(not dim.fixed and dim.var in pattern.analysis.tested for dim in pattern.spatial)
     return _LARGEST_BODY // (1 + shuffles) // (1 + borders)  # either makes each operation longer
 
 
@@ -85,8 +85,10 @@ def _term_operations(pattern: Pattern) -> int:
     reduction = pattern.stage.reduction
     if reduction is None:
         return 0
-    update = 12 if reduction.kind in ("argmax", "argmin") else 1
-    return operations(reduction.term) + min(operations(reduction.where), 5) + update + 2 * (reduction.where is not TRUE)
+    update = max(operations(*reduction.reducer.step), 1)
+    return (
+        operations(*reduction.terms) + min(operations(reduction.where), 5) + update + 2 * (reduction.where is not TRUE)
+    )
 
 
 class _Nest:
@@ -94,7 +96,7 @@ class _Nest:
 
     def __init__(self, sweep: Sweep, body: _Body) -> None:
         self.sweep, self.pattern, self.body = sweep, sweep.pattern, body
-        self.recipe = Recipe(sweep.stage)
+        self.recipe = Recipe(sweep.stage, sweep.pattern.graph, sweep.target)
         self.loops: list[_Loop] = []
         self.rows: list[str] = []  # the loop of unrolled rows, if there is one
         self.borders: list[str] = []
@@ -113,7 +115,7 @@ class _Nest:
         self.recipe.add(*[Pack(name, layout=layout) for name in dict.fromkeys(moving)])
         if choices.get("prefetch") and len(self.loops) >= max(len(tasks), 1):
             self._prefetch(int(choices["prefetch"]))
-        if sweep.inside_another and self.loops and operations(stage.body) >= _BUSY_BODY:
+        if sweep.inside_another and self.loops and operations(*stage.expressions) >= _BUSY_BODY:
             self._prefetch_next_strip()
         place = (ComputeAt(f"{stage.name}.{self.loops[self.tasks - 1].name}"),) if sweep.host else ()
         return {stage.name: self.recipe.finish(), **{each.name: place for each in sweep.companions.stages}}
@@ -129,7 +131,7 @@ class _Nest:
             name, row = self.recipe.split(name, rows, tail, "block", "unrolled")
             self.rows.append(row)
         self.loops.append(_Loop(name, -(-extent // rows), dim, rows))
-        if dim.var in self.pattern.tested and dim in self.sweep.plain:
+        if dim.var in self.pattern.analysis.tested and dim in self.sweep.plain:
             self.borders.append(name)
 
     def _cut_major(self) -> list[str]:
@@ -151,7 +153,7 @@ class _Nest:
         peels = sweep.target.has_masks(sweep.stage.array.dtype.itemsize) or major.fixed or is_blocked
         name, lane = self.recipe.split(name, step, "peel" if peels else "shift", "step", "lane")
         self.loops.append(_Loop(name, steps, major, step))
-        if major.var in self.pattern.tested or is_blocked:
+        if major.var in self.pattern.analysis.tested or is_blocked:
             self.borders.append(name)
         return [lane]
 
@@ -163,7 +165,7 @@ class _Nest:
         if body.transposed:
             lanes, tile[0] = [tile[0]], lanes[0]
         taps = [dim.var.name for dim in body.taps]
-        terms = sum_in_blocks(recipe, self.pattern, [(dim.var.name, dim) for dim in body.rolled], 2048)
+        terms = [dim.var.name for dim in body.rolled]
         reducing = [*single_terms(self.pattern), *terms, *taps]
         # With every tap unrolled, each element is finished before the next starts, which keeps few values alive.
         inside = reducing + tile if body.rolled else tile + reducing

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from tilewright.dsl.analysis import is_constant
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.expr import reads
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu.common import is_worth_threads, lane_count, load_cycles, memory_cycles
 from tilewright.schedules.cpu.companions import Companions, find_companions
-from tilewright.schedules.patterns import Dim, Pattern, is_constant, size_of
+from tilewright.schedules.patterns import Dim, Pattern, size_of
 
 
 class Sweep:

@@ -11,13 +11,15 @@ import bisect
 import functools
 import math
 
+from tilewright.dsl.analysis import is_constant, main_read
 from tilewright.dsl.expr import can_fail, walk
+from tilewright.dsl.stages import Gather
 from tilewright.dsl.work import operations
 from tilewright.runtime.targets import CpuTarget
-from tilewright.schedules.cpu.common import ENOUGH_TASKS, is_worth_threads, memory_cycles, single_terms, sum_in_blocks
+from tilewright.schedules.cpu.common import ENOUGH_TASKS, is_worth_threads, memory_cycles, single_terms
 from tilewright.schedules.cpu.contraction import LARGEST_BODY, Contraction, Shape, contractions
 from tilewright.schedules.directives import Directive, Inline, Pack, StageDirectives, Tail
-from tilewright.schedules.patterns import Dim, Pattern, is_constant, main_read, size_of
+from tilewright.schedules.patterns import Dim, Pattern, size_of
 from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
 
@@ -54,10 +56,15 @@ class _Tile:
         """A stage that only this operand reads is computed as the operand is copied."""
         graph, streamed = self.pattern.graph, self.of.streamed
         stage = graph.stage_of.get(streamed.array)
-        if not stage or stage.array in graph.outputs or stage.name in graph.pinned or stage.reduction or stage.combine:
+        if not isinstance(stage, Gather) or graph.is_result(stage) or stage.name in graph.pinned or stage.reduction:
             return None
         uses = [read for each in graph.consumers[stage.array] for read in each.reads if read.array is stage.array]
-        simple = not stage.nested_axes and not can_fail(stage.body) and operations(stage.body) <= 24
+        simple = (
+            len(stage.arrays) == 1
+            and not stage.nested_axes
+            and not can_fail(*stage.expressions)
+            and operations(*stage.expressions) <= 24
+        )
         return stage.name if simple and uses == [streamed] else None
 
     def sketch(self) -> Sketch | None:
@@ -133,7 +140,7 @@ class _Tile:
         )  # fmt: skip
 
     def directives(self, choices: Choices) -> StageDirectives | None:
-        of, recipe = self.of, Recipe(self.stage)
+        of, recipe = self.of, Recipe(self.stage, self.pattern.graph, self.target)
         shape = _shape_of(choices)
         if not self._fits(shape, choices):
             return None
@@ -155,13 +162,11 @@ class _Tile:
         panels = [loops[dim] for dim in of.phases + of.channels if dim in loops and dim not in phases]
         tasks = [loops[dim] for dim in of.shared if dim in loops] + (panels if order == "panels" else []) + strips
 
-        rolled = [(dim.var.name, dim) for dim in of.taps + of.deep if dim not in taps]
+        terms = [dim.var.name for dim in of.taps + of.deep if dim not in taps]
         blocks: list[str] = []
         if depth:
-            block, term = recipe.split(rolled[-1][0], depth, "guard", "block", "term")
-            blocks, terms = [*[name for name, _ in rolled[:-1]], block], [term]
-        else:
-            terms = sum_in_blocks(recipe, self.pattern, rolled, 4608 // size_of(taps))
+            block, term = recipe.split(terms[-1], depth, "guard", "block", "term")
+            blocks, terms = [*terms[:-1], block], [term]
         middle = within + panels if order == "pixels" else (panels if order == "strips" else []) + blocks + within
         unrolled = [dim.var.name for dim in taps]
         if int(choices["unroll"]) > 1:
@@ -179,7 +184,7 @@ class _Tile:
             recipe.parallel(tasks + panels * shares_panels or [loop for loop in middle[:1] if loop not in blocks])
         inner = (*terms, *unrolled, *registers, lane)
         if copy == "none":
-            recipe.partition(loops[dim] for dim in pixels[cut:] if dim.var in self.pattern.tested)
+            recipe.partition(loops[dim] for dim in pixels[cut:] if dim.var in self.pattern.analysis.tested)
         else:
             by_rows = (*registers, *terms, *unrolled)  # the order in which a channel-last tensor already lies
             layout = () if self.overlaps or self.turns else inner if of.along_pixels else (*by_rows, lane)

@@ -13,13 +13,13 @@ from collections.abc import Mapping
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.expr import Read, reads
 from tilewright.dsl.index import Index, Var, evaluate_index
-from tilewright.dsl.stages import disjoint_axes
+from tilewright.dsl.stages import Scatter
 from tilewright.dsl.tensors import Constant
 from tilewright.dsl.work import operations, widest_itemsize
+from tilewright.runtime.targets import ACCESS_BYTES
 from tilewright.schedules import directives as d
-from tilewright.schedules.gpu.profile import ACCESS_BYTES, WARP, Profile, names, padding
+from tilewright.schedules.gpu.profile import WARP, Profile, names, padding
 from tilewright.schedules.patterns import Dim, size_of
-from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
 
 _SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
@@ -29,7 +29,7 @@ _SECTOR_BYTES, _LINE_BYTES = 32, 128
 
 
 def point_sketches(profile: Profile) -> list[Sketch]:
-    if profile.stage.combine or len(profile.spatial) == len(profile.phases):
+    if isinstance(profile.stage, Scatter) or len(profile.spatial) == len(profile.phases):
         return [_single_points(profile)]
     whole: list[Dim] = []  # axes that a block holds whole, so that their conditions fold away
     for dim in reversed(profile.phases):
@@ -57,10 +57,10 @@ def _group_sizes(profile: Profile) -> tuple[tuple[int, ...], int]:
 def _single_points(profile: Profile) -> Sketch:
     """One point for each item. In a scatter, only points that cannot meet go to different work-items."""
     stage = profile.stage
-    spread = [dim for dim in profile.spatial if dim.var in disjoint_axes(stage)]
+    spread = [dim for dim in profile.spatial if dim.var in profile.analysis.independent]
 
     def directives(choices: Choices) -> d.StageDirectives:
-        recipe = Recipe(stage)
+        recipe = profile.recipe()
         if spread:
             group, item = recipe.split(recipe.fuse(names(spread)), int(choices["items"]), "guard", "group", "item")
             recipe.add(d.Bind(group, "group"), d.Bind(item, "item"))
@@ -74,7 +74,7 @@ class _Points:
     def __init__(self, profile: Profile, whole: list[Dim]) -> None:
         self.profile, self.stage, self.whole = profile, profile.stage, whole
         self.is_gpu = profile.target.is_gpu
-        self.widest = ACCESS_BYTES // widest_itemsize(self.stage.body)
+        self.widest = ACCESS_BYTES // widest_itemsize(*self.stage.expressions)
         dims = [dim for dim in profile.spatial if dim not in whole]
         *self.others, self.last = dims if profile.factors or profile.phases else profile.merged(dims)
         self.dims = [*self.others, self.last]
@@ -84,7 +84,7 @@ class _Points:
             self.in_warp.insert(0, self.dims[-len(self.in_warp) - 1])
         # In a sum of products, windows go inside channels: neighbouring points then share their loads.
         self.terms = sorted(profile.reducing, key=lambda dim: bool(profile.factors) and dim in profile.taps)
-        self._weight = max(operations(self.stage.reduction or self.stage.body) / 8, 1)
+        self._weight = max(operations(self.stage.expressions[0]) / 8, 1)
 
     def _lanes(self) -> int:
         """As many neighbours along the last axis as make one widest store."""
@@ -212,7 +212,7 @@ class _Points:
         smallest = choices["taps"] == 1 and self._points(choices) <= self.widest * size_of(self.whole)
         if not smallest and not self._fits(choices):
             return None
-        recipe, items = Recipe(self.stage), int(choices["items"])
+        recipe, items = self.profile.recipe(), int(choices["items"])
         weighted = {var for read in self.weights for var in read.variables}
         fused: list[str] = []
         groups: list[str] = []

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 
-from tilewright.dsl.conditions import TRUE
+from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import Array, Axis, Read, can_fail
-from tilewright.dsl.stages import Stage
+from tilewright.dsl.stages import Gather, Scatter, Stage, positions
 from tilewright.dsl.work import widest_itemsize
+from tilewright.runtime.targets import ACCESS_BYTES
 from tilewright.schedules import directives as d
-from tilewright.schedules.gpu.profile import ACCESS_BYTES, Profile, names
+from tilewright.schedules.gpu.profile import Profile, names
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
+from tilewright.schedules.splitting import split_reduction
 
 _SHORTEST_ROW = 16
 _UNROLLED_STEPS = 8
 
 
 def row_sketches(profile: Profile) -> list[Sketch]:
-    if profile.stage.combine:
+    if isinstance(profile.stage, Scatter):
         return []
     if _is_associative(profile.stage) and size_of(profile.reducing) >= 2 * _SHORTEST_ROW:
         return [_reduction(profile)]
@@ -34,13 +36,13 @@ def _moving(axes: tuple[Axis, ...]) -> list[Axis]:
 
 
 def _is_associative(stage: Stage) -> bool:
-    return bool(_moving(stage.reduce_axes) and stage.reduction and not stage.reduction.is_ordered)
+    return bool(_moving(stage.reduce_axes) and stage.reduction and not stage.reduction.reducer.is_ordered)
 
 
 def _space(profile: Profile, row: list[Dim], rows: int) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
     """`across` items share a row, and a group of `items` takes several rows if that is more."""
     sizes = tuple(n for n in (1, 2, 4, 8, 16, 32, 64, 128, 256) if n <= profile.target.max_group_size)
-    widest = ACCESS_BYTES // max(widest_itemsize(profile.stage.body), 2)
+    widest = ACCESS_BYTES // max(widest_itemsize(*profile.stage.expressions), 2)
     lanes = math.gcd(size_of(row), widest) if all(dim.fixed for dim in row) else 1
     steps = size_of(row) / lanes
     wanted = min(max(steps / 3, 4, profile.busy_items / rows), steps) if profile.target.is_gpu else 8
@@ -55,7 +57,7 @@ def _walk_row(recipe: Recipe, row: list[Dim], choices: Choices) -> str:
     step, rest = recipe.split(recipe.fuse(names(row)), across * lanes, "guard", "step", "in_step", "row")
     item, lane = recipe.split(rest, lanes, "guard", "item", "lane", "row")
     short = size_of(row) <= _UNROLLED_STEPS * across * lanes and all(dim.fixed for dim in row)
-    recipe.unroll([step] * short + [lane])
+    recipe.unroll([step, lane] if short else [lane])
     return item
 
 
@@ -66,32 +68,38 @@ def _spread_rows(recipe: Recipe, rows: list[str], choices: Choices, count: int) 
         recipe.add(d.Bind(group, "group"), d.Bind(item, "item"))
 
 
+def _across(profile: Profile, stage: Stage, choices: Choices) -> tuple[d.Directive, ...]:
+    """Items share the terms of each row of `stage`."""
+    own, recipe = Pattern(stage, profile.graph), profile.recipe(stage)
+    _spread_rows(recipe, names(own.spatial), choices, size_of(own.spatial))
+    recipe.add(d.ReduceAcross(_walk_row(recipe, own.reducing, choices)))
+    return recipe.finish()
+
+
 def _reduction(profile: Profile) -> Sketch:
     """With too few rows to fill the device, `parts` groups take a part of each row, and a second kernel joins them."""
     stage, rows, length = profile.stage, size_of(profile.spatial), size_of(profile.reducing)
     space, default = _space(profile, profile.reducing, rows)
     longest = max(profile.reducing, key=lambda dim: dim.size)
-    partial, part = f"{stage.name}_partial", f"{longest.var.name}_part"
-    taken = {*[axis.var.name for axis in stage.axes + stage.reduce_axes], *[s.name for s in profile.graph.stages]}
-    most = min(longest.size, length // (16 * default["across"])) if taken.isdisjoint((partial, part)) else 1
+    most = min(longest.size // 2, length // (16 * default["across"]))
+    try:
+        split_reduction(stage, d.SplitReduction(longest.var.name, 1), profile.graph)
+    except ScheduleError:
+        most = 1
     space["parts"] = tuple(4**n for n in range(6) if 4**n <= max(most, 1))
     wanted = 4 * profile.busy_items / (rows * default["across"])
     default["parts"] = next((n for n in space["parts"] if n >= wanted), space["parts"][-1])
 
     def directives(choices: Choices) -> d.StageDirectives:
-        recipe, parts = Recipe(stage), int(choices["parts"])
-        own = [part] * (parts > 1)
-        recipe.expect(own)
-        _spread_rows(recipe, [*own, *names(profile.spatial)], choices, rows * parts)
-        recipe.add(d.ReduceAcross(_walk_row(recipe, profile.reducing, choices)))
+        parts = int(choices["parts"])
         if parts == 1:
-            return {stage.name: recipe.finish()}
-        join, across = Recipe(stage), min(parts, int(choices["across"]))
-        join.add(d.SplitReduction(longest.var.name, parts))
-        join.expect(own)
+            return {stage.name: _across(profile, stage, choices)}
+        split = d.SplitReduction(longest.var.name, parts)
+        partial, joined = split_reduction(stage, split, profile.graph)
+        join, across = profile.recipe(joined), min(parts, int(choices["across"]))
         _spread_rows(join, names(profile.spatial), {**choices, "across": across}, rows)
-        join.add(d.ReduceAcross(join.split(part, across, "guard", "step", "item")[1]))
-        return {stage.name: join.finish(), partial: recipe.finish()}
+        join.add(d.ReduceAcross(join.split(joined.reduce_axes[0].var.name, across, "guard", "step", "item")[1]))
+        return {stage.name: (split, *join.finish()), partial.name: _across(profile, partial, choices)}
 
     # Loads are slow unless neighbouring items read neighbouring elements.
     strides = [profile.stride(read, profile.reducing[-1]) for read in stage.reads]
@@ -115,10 +123,10 @@ def _row_producers(profile: Profile, count: int) -> dict[Stage, bool]:
 
     for stage in reversed(graph.stages[: graph.stages.index(host)]) if not profile.phases else ():
         readers, own = graph.consumers[stage.array], [axis.extent for axis in _moving(stage.axes)]
-        if not readers or not all(reader.array in found for reader in readers) or stage.array in graph.outputs:
+        if not readers or not all(reader.array in found for reader in readers) or graph.is_result(stage):
             continue
-        plain = not stage.combine and stage.domain is TRUE and len(stage.axes) == len(stage.array.shape)
-        if not plain or stage.nested_axes or stage.name in graph.pinned or can_fail(stage.body):
+        plain = isinstance(stage, Gather) and stage.at == positions(stage.axes) and len(stage.arrays) == 1
+        if not plain or stage.nested_axes or stage.name in graph.pinned or can_fail(*stage.expressions):
             continue
         if all(reads_own_row(reader, read) for reader in readers for read in reader.reads if read.array is stage.array):
             if own == row_shape and (_is_associative(stage) or not stage.reduction):
@@ -136,13 +144,13 @@ def _normalisation(profile: Profile, count: int, helpers: dict[Stage, bool]) -> 
     space, default = _space(profile, row, size_of(rows))
 
     def directives(choices: Choices) -> d.StageDirectives:
-        recipe = Recipe(host)
+        recipe = profile.recipe()
         _spread_rows(recipe, names(rows), choices, size_of(rows))
         across = _walk_row(recipe, row, choices)
         recipe.bind([across], "item")
         result = {host.name: recipe.finish()}
         for stage, per_row in helpers.items():
-            recipe = Recipe(stage)
+            recipe = profile.recipe(stage)
             recipe.add(d.ComputeAt(f"{host.name}.{across}") if per_row else d.Inline())
             if stage.reduction:
                 recipe.add(d.ReduceAcross(_walk_row(recipe, Pattern(stage, profile.graph).reducing, choices)))

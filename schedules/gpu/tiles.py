@@ -9,14 +9,15 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from tilewright.dsl.analysis import as_float16, main_read
 from tilewright.dsl.conditions import TRUE, conjuncts
 from tilewright.dsl.dtypes import FLOAT32
 from tilewright.dsl.expr import Read, Reduce, can_fail, reads, split_condition
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.tensors import Constant
 from tilewright.schedules import directives as d
-from tilewright.schedules.gpu.profile import TENSOR_CORE_CAPABILITY, WARP, Profile, as_float16, names, padding
-from tilewright.schedules.patterns import Dim, main_read, size_of
+from tilewright.schedules.gpu.profile import WARP, Profile, names, padding
+from tilewright.schedules.patterns import Dim, size_of
 from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
 
@@ -54,7 +55,7 @@ def tile_sketches(profile: Profile) -> list[Sketch]:
     own.sort(key=lambda side: max(map(densest_last.index, side[2])))
     sides = _Side("row", *own[0]), _Side("column", *own[1])
     found = [_Tiles(profile, reduction, sides).sketch()]
-    if profile.target.nvidia_capability >= TENSOR_CORE_CAPABILITY:
+    if profile.target.can.matrix_unit:
         found.append(_TensorTiles(profile, reduction, sides).sketch())
     return [sketch for sketch in found if sketch]
 
@@ -65,9 +66,9 @@ class _Tiles:
     name = "tiles"
 
     def __init__(self, profile: Profile, reduction: Reduce, sides: tuple[_Side, _Side]) -> None:
-        self.profile, self.sides = profile, sides
+        self.profile, self.sides, self.costs = profile, sides, profile.costs
         self.batch = [dim for dim in profile.spatial if dim not in sides[0].dims + sides[1].dims]
-        self.itemsize = reduction.term.dtype.itemsize
+        self.itemsize = reduction.dtype.itemsize
         self.limited = {var for cond in conjuncts(split_condition(reduction.where)[0]) for var in cond.variables}
         self._packed = {side.name for side in sides if self._is_packed(side)}
         self._strides = {
@@ -104,7 +105,8 @@ class _Tiles:
     def _instructions(self, choices: Choices) -> float:
         """For each product: itself, and its share of reading local memory, of filling it and of barriers."""
         rows, columns, depth = int(choices["item_rows"]), int(choices["item_columns"]), int(choices["depth"])
-        return 1 + 1.2 / rows + 1 / columns + self._filling(choices) + 100 / (rows * columns * depth)
+        reading = self.costs.local_row_read / rows + 1 / columns
+        return 1 + reading + self._filling(choices) + self.costs.barrier / (rows * columns * depth)
 
     def _filling(self, choices: Choices) -> float:
         """The items copy a tile in whole turns."""
@@ -116,29 +118,34 @@ class _Tiles:
 
     def _copying(self, side: _Side, choices: Choices) -> float:
         """What it costs to bring one element to local memory, which is least for long and aligned runs."""
+        costs = self.costs
         if side.name in self._packed:
-            return 4
+            return costs.aligned_copy
         deepest = self._depth_dims(choices)[-1]
         if self._strides[side.name, deepest] == 1:
-            return (4 if deepest.size % 4 == 0 else 10) + 48 / int(choices["depth"])
+            each = costs.unaligned_copy if deepest.size % 4 else costs.aligned_copy
+            return each + costs.row_start / int(choices["depth"])
         step = self._strides[side.name, side.dims[-1]]
         aligned = side.dims[-1].size % 4 == 0 and not self.profile.taps
-        return 5 if step == 1 and aligned else 8 + 6 * min(step, 8)
+        if step == 1 and aligned:
+            return costs.transposing_copy
+        return costs.strided_copy + costs.stride_element * min(step, 8)
 
     def _cost(self, choices: Choices) -> float:
-        profile = self.profile
+        profile, costs = self.profile, self.costs
         tiles = [(size_of(side.dims), int(choices[f"{side.name}s"])) for side in self.sides]
         waste = math.prod(padding(*tile) for tile in tiles)
         waste *= padding(size_of(self._depth_dims(choices)), int(choices["depth"]))
         groups = size_of(self.batch) * math.prod(math.ceil(extent / tile) for extent, tile in tiles)
         items = math.prod(self._items(choices, side) for side in self.sides)
         held = int(choices["item_rows"]) * int(choices["item_columns"])
-        waste *= padding(items, WARP) * (1.08 if held * items > 8192 else 1) * (1.05 if choices.get("fuse_taps") else 1)
-        waste *= 1 if items.bit_count() == 1 else 1.08  # its warps do not spread evenly over four schedulers
-        starting = 1 + held / 8 / size_of(profile.reducing)  # nothing hides a group's first loads and last stores
+        waste *= padding(items, WARP) * (costs.crowding if held * items > costs.crowded_registers else 1)
+        waste *= costs.fused_taps if choices.get("fuse_taps") else 1
+        waste *= 1 if items.bit_count() == 1 else costs.uneven_warps
+        starting = 1 + held * costs.start_per_accumulator / size_of(profile.reducing)
         units = profile.target.compute_units
         uneven = padding(groups, units) if groups > units else 1
-        uneven *= 1 + 0.5 * profile.busy_items / (groups * items + profile.busy_items)  # few warps hide little latency
+        uneven *= 1 + costs.few_warps * profile.busy_items / (groups * items + profile.busy_items)
         scattered = 2 * min(profile.spatial[-1].size, 4) if profile.spatial[-1] in self.batch else 1
         return profile.seconds(self._instructions(choices) * waste * starting * uneven, groups * items, scattered)
 
@@ -190,13 +197,13 @@ class _Tiles:
         return isinstance(side.read.array, Constant) and fixed and size_of(used) <= 4 * side.read.array.data.size
 
     def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:
-        recipe.unroll(depths * self.profile.target.is_gpu + registers[:-1])
+        recipe.unroll([*depths, *registers[:-1]] if self.profile.target.is_gpu else registers[:-1])
         recipe.vectorize(registers[-1:])
 
     def _directives(self, choices: Choices) -> d.StageDirectives | None:
         if not self._fits(choices):
             return None
-        profile, recipe = self.profile, Recipe(self.profile.stage)
+        profile, recipe = self.profile, self.profile.recipe()
         groups, loops = [], []
         for side in self.sides:
             whole, size = recipe.fuse(names(side.dims)), int(choices[f"{side.name}s"])
@@ -242,9 +249,11 @@ class _TensorTiles(_Tiles):
     name = "tensor_cores"
 
     def sketch(self) -> Sketch | None:
+        unit = self.profile.target.can.matrix_unit
+        assert unit is not None
         halves = all(as_float16(side.factor) for side in self.sides)
         self.itemsize = 2 if halves else 4
-        self._chunk = 64 // self.itemsize  # of depth, which four items read as 16 bytes each
+        self._chunk = unit.depth_bytes // self.itemsize  # of depth, which four items read as 16 bytes each
         inner = {dim.var for dim in [*self.sides[0].dims, *self.sides[1].dims, self.depth]}
         allowed = self.sides[0].factor.dtype == FLOAT32 and (halves or self.profile.graph.precision == "tf32")
         is_product = all(self.depth.var in side.read.variables for side in self.sides)
@@ -264,11 +273,10 @@ class _TensorTiles(_Tiles):
         return (choices["depth"], choices["buffers"]) == ((2 * self._chunk, 1) if whole_lines else (self._chunk, 2))
 
     def _instructions(self, choices: Choices) -> float:
-        reading = 0.3 / int(choices["item_rows"]) + 0.6 / int(choices["item_columns"])
-        return (0.2 + reading + 2 * self._filling(choices)) * self.itemsize / 4
-
-    def _estimate(self, choices: Choices) -> float:
-        return self._cost(choices) if self._fits(choices) else math.inf
+        costs = self.costs
+        reading = costs.matrix_row_read / int(choices["item_rows"])
+        reading += costs.matrix_column_read / int(choices["item_columns"])
+        return (costs.matrix_product + reading + 2 * self._filling(choices)) * self.itemsize / 4
 
     def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
         each = int(choices[f"item_{side.name}s"])

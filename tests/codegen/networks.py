@@ -6,6 +6,7 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.compiler import graph_of
 from tilewright.declare import program_of
+from tilewright.runtime.target_names import resolve_target
 
 
 def noise(*shape, seed=0):
@@ -14,7 +15,7 @@ def noise(*shape, seed=0):
 
 
 def stages_of(op, *specs):
-    return graph_of(program_of(op, *specs), {}).stages
+    return graph_of(program_of(op, *specs), resolve_target("cpu"), {}).stages
 
 
 def conv(x, channels, seed=1, **attributes):

@@ -84,11 +84,11 @@ def test_anything_but_three_parts_is_version_1(text):
 @pytest.mark.parametrize(
     ("name", "stored"),
     [
-        ("product", "2:a454068579a3af77f6fc:a80dd694"),
-        ("winners", "2:e0bfd73ca1aff658f057:59e33f66"),
-        ("histogram", "2:b921daf513ea08f909f5:5df3e1db"),
-        ("spread", "2:e4f6801a28732e9f6433:471380b2"),
-        ("variance", "2:58ca5ad7cb6a478dd8e8:2ba5edf1"),
+        ("product", "2:f209d0e3d2231cf5ab0c:98ee2a41"),
+        ("winners", "2:26a786a5d2e365bf8a0a:3eeb442a"),
+        ("histogram", "2:bb247192fa218113193c:6455f5e4"),
+        ("spread", "2:e0ee1d892533c86095f5:a090b9ac"),
+        ("variance", "2:f8c88184141c42188a7d:837cbc59"),
         ("smooth", "2:cfdcff00708bf14c9689:acf470fd"),
     ],
 )

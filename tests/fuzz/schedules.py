@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from tilewright.codegen.normalise.layouts import dimension_names
+from tilewright.codegen.normalise import normalise
+from tilewright.codegen.rewrite.layouts import dimension_names
 from tilewright.compiler import graph_of, tunable
-from tilewright.dsl.stages import disjoint_axes
-from tilewright.dsl.tensors import Compute, Scatter, topological
+from tilewright.dsl.analysis import Analysis
+from tilewright.dsl.expr import reductions
+from tilewright.dsl.stages import Scatter
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules import directives as d
 
@@ -35,16 +37,18 @@ def sketch_schedule(random, program, target):
 
 
 def directive_schedule(random, program, target):
-    stages = [array for array in topological(program.outputs) if isinstance(array, Compute | Scatter)]
-    kept = {array.name: () for array in stages if random.randrange(4)}
-    for array in stages:
-        if array.name in kept and array not in program.outputs and array.shape and not random.randrange(8):
-            kept[array.name] = (d.Innermost(random.choice(dimension_names(array))),)
-    graph = graph_of(program, kept)
+    stages = normalise(program).stages
+    kept = {stage.name: () for stage in stages if random.randrange(4)}
+    for stage in [stage for stage in stages if stage.name in kept]:
+        if stage.array not in program.outputs and stage.at and not random.randrange(8):
+            kept[stage.name] += (d.Innermost(random.choice(dimension_names(stage))),)
+        if len(reductions(*stage.expressions)) > 1:
+            kept[stage.name] += tuple(random.sample([d.FuseReductions(), d.HoistReductions()], random.randrange(3)))
+    graph = graph_of(program, target, kept)
     chosen, places = {}, {}
     for stage in reversed(graph.stages):
         hosts = [place for reader in graph.consumers[stage.array] for place in places.get(reader.name, [])]
-        movable = stage.array not in graph.outputs and not stage.combine
+        movable = not graph.is_result(stage) and not isinstance(stage, Scatter)
         style = random.randrange(12)
         if style == 0 and movable:
             chosen[stage.name], places[stage.name] = (d.Inline(),), hosts
@@ -62,7 +66,7 @@ def directive_schedule(random, program, target):
 class Shaper:
     def __init__(self, random, stage, on_cpu, placed):
         self.random, self.stage, self.on_cpu, self.placed = random, stage, on_cpu, placed
-        apart = disjoint_axes(stage)
+        apart = Analysis(stage).independent
         axes = stage.axes + stage.reduce_axes
         self.loops = [Loop(var.name, extent.constant, var not in apart) for var, extent in axes]
         self.directives = []
@@ -93,7 +97,7 @@ class Shaper:
     def split(self, loop=None, most=16):
         loop = loop or self.random.choice(self.loops)
         by = self.random.choice([n for n in (2, 1, 2, 3, 3, 4, 4, 5, 8, 8, 16) if n <= most])
-        tails = ["guard", "peel", "pad"] + ["shift"] * 2 * (not loop.reduces and not self.stage.combine)
+        tails = ["guard", "peel", "pad"] + ["shift"] * 2 * (not loop.reduces and not isinstance(self.stage, Scatter))
         count = None if loop.extent is None else -(-loop.extent // by)
         halves = [Loop(f"{loop.name}o", count, loop.reduces), Loop(f"{loop.name}i", by, loop.reduces)]
         self.directives.append(d.Split(loop.name, by, (halves[0].name, halves[1].name), self.random.choice(tails)))
@@ -132,7 +136,9 @@ class Shaper:
         self.directives.append(directive(loop.name))
 
     def vectorize(self):
-        self.mark("vector", d.Vectorize, lambda loop: not (loop.reduces and self.stage.combine), MOST_LANES)
+        self.mark(
+            "vector", d.Vectorize, lambda loop: not (loop.reduces and isinstance(self.stage, Scatter)), MOST_LANES
+        )
 
     def unroll(self):
         self.mark("unroll", d.Unroll, most=MOST_UNROLLED)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fuzz.seeded import seeded
-from tilewright.codegen.bounds import Span, largest_extent, span
 from tilewright.dsl import index as ix
+from tilewright.dsl.bounds import Span, largest_extent, span
 from tilewright.dsl.conditions import all_of, any_of, holds, is_zero, negate, non_negative
 from tilewright.dsl.expr import Axis
 from tilewright.dsl.facts import Facts

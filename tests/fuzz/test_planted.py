@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 BUGS = {
     "a tail runs one step too far": (
-        "codegen/lower/loops.py",
+        "schedules/plan/loops.py",
         "Guard(less(start + inner.index, loop.extent)",
         "Guard(less(start + inner.index, loop.extent + 1)",
     ),
@@ -21,7 +21,7 @@ BUGS = {
         "facts.non_negative(atom.right - 1)",
     ),
     "a phase starts at the wrong tap": (
-        "codegen/normalise/phases.py",
+        "codegen/rewrite/phases.py",
         "rest // common * (period - inverse) % period",
         "rest // common * inverse % period",
     ),

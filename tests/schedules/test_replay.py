@@ -103,7 +103,7 @@ def test_a_rewrite_may_add_attributes_and_constants_of_its_own(use):
     tensors = A, tw.const(A[0])
     entry = tuned(ops.layer_norm, *tensors)
     older = of_release_1(entry, attributes="", constants=(*entry.match.constants, "table=7:int32"))
-    assert use(older, ops.layer_norm, *tensors)[1] == entry.stages
+    assert use(older, ops.layer_norm, *tensors)[1]["out"] == entry.stages["out"]
     for more, attributes in ([tw.const(A[1])], {}), ([], {"eps": 0.5}):
         with pytest.warns(lookup.ScheduleWarning, match="for other calls"):
             use(older, ops.layer_norm, *tensors, *more, **attributes)

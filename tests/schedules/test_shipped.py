@@ -9,7 +9,7 @@ import tilewright as tw
 from tests.support import ROOT
 from tilewright import compiler, ops
 from tilewright.cli.parsing import parse_tensor
-from tilewright.codegen.pipeline import print_ir
+from tilewright.codegen.pipeline import Work, print_ir
 from tilewright.declare import program_of
 from tilewright.runtime.target_names import resolve_target
 from tilewright.runtime.targets import OpenClTarget
@@ -53,8 +53,8 @@ def test_each_lowers(entry):
 
     def lower(directives, origin):
         assert directives and origin.startswith("shipped")
-        graph = compiler.graph_of(program, directives, precision)
-        return print_ir(graph, compiler.signature_of(program), target, directives)
+        graph = compiler.graph_of(program, target, directives, precision)
+        return print_ir(Work(program, target, directives, precision, graph=graph))
 
     found = lookup.find(program, target, precision, None)
     assert first_that_fits(found, lower, program.name, lambda: compiler.tunable(program, target, precision))

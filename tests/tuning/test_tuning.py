@@ -21,7 +21,7 @@ from tests.support import ROOT, need
 from tilewright.compiler import compile_program, graph_of, tunable
 from tilewright.declare import program_of
 from tilewright.dsl import fingerprint
-from tilewright.dsl.reference import evaluate
+from tilewright.dsl.reference import evaluate, evaluate_with_tolerances
 from tilewright.runtime.kernel import artifact_of
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
@@ -31,7 +31,7 @@ from tilewright.schedules.update import write_entry
 from tilewright.tuning import station, store
 from tilewright.tuning.api import Options, tune_workloads
 from tilewright.tuning.exam import Exam
-from tilewright.tuning.isolate import as_program, isolate
+from tilewright.tuning.isolate import interface_of, isolate
 from tilewright.tuning.measure import in_turns
 from tilewright.tuning.problem import DROPPED, Job, Outcome, Problem, pack_problem, unpack_problem
 from tilewright.tuning.report import byte_count, operation_count
@@ -133,10 +133,11 @@ def test_isolated_stages_add_up_to_the_whole():
     random = np.random.default_rng(1)
     x, w = (random.standard_normal(shape, np.float32) / 4 for shape in [(1, 16, 8, 8), (16, 16, 3, 3)])
     task, values = task_of(program_of(down_and_up, x, tw.const(w))), {"x": x}
-    graph, roots = graph_of(task.program, {}), task.problem.roots
+    graph, roots = graph_of(task.program, task.target, {}), task.problem.roots
     for root in roots:
-        part = as_program(isolate(graph, root, roots), task.program)
-        (values[root],) = evaluate(part, [values[array.name] for array in part.inputs], {})
+        part = isolate(graph, root, roots)
+        inputs = [values[array.name] for array in part.inputs]
+        (values[root],), _ = evaluate_with_tolerances(interface_of(part, task.program), inputs, {}, stages=part.stages)
     assert len(roots) > 2 and "x" not in [array.name for array in part.inputs]
     np.testing.assert_allclose(values["out"], evaluate(task.program, [x], {})[0], atol=1e-4)
 

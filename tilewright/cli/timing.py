@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from tilewright.cli.parsing import Tensor
 from tilewright.dsl.errors import Error
 from tilewright.dsl.spec import extents, size_names
+from tilewright.dsl.stages import stages_as_written
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.memory import HostArray, aligned_copy
@@ -30,7 +31,7 @@ def stopwatch_for(
     } | dict(sizes)
     needed = size_names([extents(tensor.spec) for tensor in tensors])
     values = typical_sizes(needed, {var.name: known[var.name] for var in needed if var.name in known})
-    labels = expected_labels(program, {**sizes, **values}) if program else {}
+    labels = expected_labels(program, stages_as_written(program.outputs), {**sizes, **values}) if program else {}
     arrays = [labels.get(name) if data is None else data for name, (_, data) in zip(given, tensors, strict=True)]
 
     def made_up(position: int, limit: int | None) -> HostArray:

@@ -41,7 +41,7 @@ def window_argmax(x: Tensor, image: Layout, window: Window, eligible: Callable[[
         assert isinstance(tap, Reduce)
         # Labelled with the position itself, so that the winning tap need not be divided into row and column.
         label = window.flat(place, axis_values(tap.axes)).astype(INT32)
-        return Scalar(tap.rebuild((tap.term, tap.where, tap.init, label.node)))
+        return Scalar(tap.having(terms=(label.node, tap.terms[1])))
 
     return image.compute((*image.sizes("x", x)[:2], *window.counts), element)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from tilewright.dsl.dtypes import is_float, restore_bfloat16
 from tilewright.dsl.errors import Error
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
+from tilewright.dsl.stages import Stage, stages_as_written
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.memory import HostArray, aligned_copy, empty_aligned
@@ -22,11 +24,11 @@ _GUARD_BYTES = 256
 _GUARD_VALUE = 0xA5
 
 
-def _solve(program: Program, problem: Problem) -> list[HostArray]:
+def _solve(program: Program, stages: Sequence[Stage], problem: Problem) -> list[HostArray]:
     """The inputs, then the outputs, then their tolerances."""
     # An example of zeros only says what shape to expect, and would let nearly any kernel pass.
     examples = {name: x for name, x in problem.examples.items() if x.size and np.any(x != x.flat[0])}
-    examples = {**expected_labels(program, problem.sizes), **examples}
+    examples = {**expected_labels(program, stages, problem.sizes), **examples}
     for limit in INTEGER_LIMITS:
         inputs = [
             examples[array.name]
@@ -35,7 +37,7 @@ def _solve(program: Program, problem: Problem) -> list[HostArray]:
             for position, array in enumerate(program.inputs)
         ]
         try:
-            outputs, tolerances = evaluate_with_tolerances(program, inputs, problem.sizes, problem.precision)
+            outputs, tolerances = evaluate_with_tolerances(program, inputs, problem.sizes, problem.precision, stages)
         except Error as error:
             message = error.message
         else:
@@ -43,14 +45,14 @@ def _solve(program: Program, problem: Problem) -> list[HostArray]:
     raise Error(f"{message}. Give typical sizes, or example arrays, that {program.name} accepts")
 
 
-def _shared(program: Program, problem: Problem, folder: Path) -> list[HostArray]:
+def _shared(program: Program, stages: Sequence[Stage], problem: Problem, folder: Path) -> list[HostArray]:
     """The first worker to need them computes them; the others map its files."""
     folder.mkdir(exist_ok=True)
     paths = [folder / f"{number}.npy" for number in range(len(program.inputs) + 2 * len(program.outputs))]
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "complete").exists():
-            for path, array in zip(paths, _solve(program, problem), strict=True):
+            for path, array in zip(paths, _solve(program, stages, problem), strict=True):
                 np.save(path, array)
             (folder / "complete").touch()
     return [restore_bfloat16(np.asarray(np.load(path, mmap_mode="r"))) for path in paths]
@@ -62,8 +64,10 @@ def _poison(want: HostArray) -> HostArray:
 
 
 class Exam:
-    def __init__(self, program: Program, problem: Problem, folder: Path | None) -> None:
-        arrays = _shared(program, problem, folder) if folder else _solve(program, problem)
+    def __init__(self, program: Program, problem: Problem, folder: Path | None, stages: Sequence[Stage] = ()) -> None:
+        """`stages` are those of a part of an op, whose interface is `program`."""
+        stages = stages or stages_as_written(program.outputs)
+        arrays = _shared(program, stages, problem, folder) if folder else _solve(program, stages, problem)
         inputs, outputs = len(program.inputs), len(program.outputs)
         self._names = [array.name for array in program.outputs]
         self._inputs: list[Any] = [aligned_copy(array) for array in arrays[:inputs]]

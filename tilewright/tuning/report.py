@@ -13,8 +13,8 @@ import jinja2
 
 from tilewright.dsl.expr import Call, Reduce
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.tensors import Compute, Constant, Program, Scatter, topological
-from tilewright.runtime.kernel_file import from_bytes
+from tilewright.dsl.tensors import Compute, Constant, Program, Scattered, topological
+from tilewright.runtime.kernel import from_bytes
 from tilewright.schedules.file import format_entry
 from tilewright.tuning.measure import format_seconds, value_of
 from tilewright.tuning.result import Result
@@ -55,7 +55,9 @@ def operation_count(program: Program, sizes: Mapping[str, int]) -> int:
         while pending:
             node = pending.pop()
             if isinstance(node, Reduce):
-                total += math.prod(value_of(axis.extent, sizes) for axis in node.axes) * (1 + count(node.term))
+                total += math.prod(value_of(axis.extent, sizes) for axis in node.axes) * sum(
+                    1 + count(x) for x in node.terms
+                )
                 continue
             total += isinstance(node, Call) and node.dtype.kind != "b"
             pending += set(node.operands) - seen
@@ -64,7 +66,7 @@ def operation_count(program: Program, sizes: Mapping[str, int]) -> int:
 
     total = 0
     for array in topological(program.outputs):
-        if isinstance(array, Compute | Scatter):
+        if isinstance(array, Compute | Scattered):
             axes, each = (
                 (array.axes, count(array.body)) if isinstance(array, Compute) else (array.over, 1 + count(array.value))
             )

@@ -20,22 +20,21 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tilewright.codegen.pipeline import build
-from tilewright.compiler import compile_program, graph_of, signature_of
+from tilewright.codegen.pipeline import Work, build
+from tilewright.compiler import compile_program, graph_of
 from tilewright.dsl.errors import Error
 from tilewright.dsl.stages import Graph
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.artifact import Variant
 from tilewright.runtime.container import pack
-from tilewright.runtime.kernel import Kernel, artifact_of, prepare
-from tilewright.runtime.kernel_file import from_bytes
+from tilewright.runtime.kernel import Kernel, artifact_of, from_bytes, prepare
 from tilewright.runtime.support import thread_count
 from tilewright.runtime.target_names import resolve_target
 from tilewright.runtime.targets import Target
 from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning import roofline
 from tilewright.tuning.exam import Exam
-from tilewright.tuning.isolate import as_program, isolate
+from tilewright.tuning.isolate import interface_of, isolate
 from tilewright.tuning.measure import LEAST_ROUNDS, Stopwatch, in_turns, running_times
 from tilewright.tuning.problem import DROPPED, Job, Outcome, Parcel, Problem, unpack_problem
 
@@ -58,7 +57,7 @@ class _Subject:
 
     def build(self, target: Target, directives: StageDirectives, cache: bool) -> Kernel:
         if self.part:
-            return Kernel(build(self.part, signature_of(self.program), target, directives, "tuner"))
+            return Kernel(build(Work(self.program, target, directives, self.part.precision, graph=self.part), "tuner"))
         return compile_program(self.program, target, directives, "tuner", self.problem.precision, cache)
 
 
@@ -77,14 +76,15 @@ class Worker:
         if stage is None:
             return _Subject(problem, problem.program, None)
         if key not in self._graphs:
-            self._graphs[key] = graph_of(problem.program, {}, problem.precision)
+            self._graphs[key] = graph_of(problem.program, self._target, {}, problem.precision)
         part = isolate(self._graphs[key], stage, problem.roots)
-        return _Subject(problem, as_program(part, problem.program), part)
+        return _Subject(problem, interface_of(part, problem.program), part)
 
     def _new_exam(self, key: str, stage: str | None) -> Exam:
         problem = self._problems[key]
         folder = self._folder and self._folder / f"{key}-{problem.roots.index(stage) if stage else 'all'}"
-        return Exam(self._subjects[key, stage].program, problem, folder)
+        subject = self._subjects[key, stage]
+        return Exam(subject.program, problem, folder, subject.part.stages if subject.part else ())
 
     def start(self, parcel: Parcel, job: Job) -> None:
         if parcel.content and parcel.key not in self._problems:

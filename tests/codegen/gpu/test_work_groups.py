@@ -166,7 +166,7 @@ def test_the_default_schedule_respects_small_limits(limits):
     assert_close(compile_for(small_gpu(**limits), ops.matmul, a, b)(a, b), a @ b)
 
 
-@pytest.mark.parametrize(("dtype", "wide"), [("uint8", "uint4"), ("float16", "uint4"), ("float32", "float4")])
+@pytest.mark.parametrize(("dtype", "wide"), [("uint8", "tw_words4"), ("float16", "tw_words4"), ("float32", "float4")])
 def test_copies_move_sixteen_bytes_at_a_time(dtype, wide):
     x = (values(1, 2, 2, 32) * 20 + 100).astype(dtype)
     kernel = compile_for(small_gpu(), ops.upsample2d, x, scale=2, layout="NHWC")

@@ -11,7 +11,7 @@ from tests.ops.peer import ways
 from tests.running import assert_same
 from tilewright.declare import program_of
 from tilewright.dsl.expr import Reduce, walk
-from tilewright.dsl.tensors import Scatter, expressions, topological
+from tilewright.dsl.tensors import Scattered, expressions, topological
 
 IMAGE = noise(2, 3, 8, 8)
 
@@ -20,7 +20,7 @@ def summed_dtypes(model):
     """Of each sum that has more than a few terms."""
     found = []
     for stage in topological(program_of(tw.from_onnx(model)).outputs):
-        found += [stage.dtype.name] if isinstance(stage, Scatter) else []
+        found += [stage.dtype.name] if isinstance(stage, Scattered) else []
         found += [n.dtype.name for n in walk(*expressions(stage)) if isinstance(n, Reduce) and n.kind == "sum"]
     return sorted(found)
 

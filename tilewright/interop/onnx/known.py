@@ -21,7 +21,6 @@ from tilewright.dsl.expr import (
     Reduce,
     Select,
     call,
-    combine,
     const,
     constant_value,
     select,
@@ -30,6 +29,7 @@ from tilewright.dsl.expr import (
 from tilewright.dsl.handles import Tensor, array_of
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, as_index
 from tilewright.dsl.nodes import Expr
+from tilewright.dsl.reducers import combine
 from tilewright.dsl.reference import evaluate_arrays
 from tilewright.dsl.scalars import Scalar, binary
 from tilewright.dsl.simplify import simplify_cond
@@ -162,12 +162,14 @@ class Evaluator:
                 a, b = _ratio(self._value(then)), _ratio(self._value(otherwise))
                 chosen = _Ratio(choose_index(test, a.top * b.bottom, b.top * a.bottom), a.bottom * b.bottom)
                 return _symbolic("ne", chosen, _ratio(0)) if node.dtype == BOOL else chosen
-            case Reduce("sum" | "prod" | "max" | "min" as kind, axes, term, where, total):
+            case Reduce(reducer, axes, (term,), where, (total,)):
                 if any(axis.extent.terms for axis in axes) or math.prod(a.extent.offset for a in axes) > 64:
                     raise _Unknown("on a long reduction")
                 for point in itertools.product(*[range(axis.extent.offset) for axis in axes]):
                     at = {axis.var: as_index(i) for axis, i in zip(axes, point, strict=True)}
-                    total = select(substitute(where, at), combine(kind, total, substitute(term, at)), total)
+                    total = select(
+                        substitute(where, at), combine(reducer.step, [total], [substitute(term, at)])[0], total
+                    )
                 return self._value(total)
         return self._operate(node, [self._value(operand) for operand in node.operands])
 

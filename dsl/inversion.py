@@ -7,26 +7,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tilewright.codegen.normalise.phases import split_periodic
-from tilewright.codegen.normalise.rewrite import simplify_stage
-from tilewright.dsl.conditions import FALSE, TRUE, all_of, inside, is_zero, within
-from tilewright.dsl.expr import Axis, Fail, Reduce, call, combine, select, substitute, substitute_cond, walk
+from tilewright.dsl.conditions import FALSE, all_of, inside, is_zero, within
+from tilewright.dsl.editing import point_at
+from tilewright.dsl.expr import Axis, Fail, Reduce, call, select, substitute, substitute_cond, walk
 from tilewright.dsl.facts import INF, Facts
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, Var, fresh_var, substitute_index
 from tilewright.dsl.nodes import Expr
+from tilewright.dsl.phases import split_periodic
+from tilewright.dsl.reducers import combine
 from tilewright.dsl.simplify import simplify, simplify_index
-from tilewright.dsl.stages import Stage
-from tilewright.dsl.tensors import Compute, Scatter
-
-
-def to_stage(array: Compute | Scatter, facts: Facts) -> Stage:
-    if isinstance(array, Compute):
-        stage = Stage(array, array.axes, tuple(axis.var.index for axis in array.axes), array.body)
-    else:
-        stage = _invert(array, facts) or Stage(
-            array, array.over, array.at, array.value, TRUE, None, array.combine, array.init, array.where
-        )
-    return simplify_stage(stage, facts)
+from tilewright.dsl.stages import Gather, Scatter, plain_gather, positions
 
 
 @dataclass
@@ -94,29 +84,31 @@ def _failures(expr: Expr) -> set[Expr]:
     return {node for node in walk(expr) if isinstance(node, Fail)}
 
 
-def _invert(scatter: Scatter, facts: Facts) -> Stage | None:
+def invert(scatter: Scatter, facts: Facts) -> Gather | None:
+    """None if the targets cannot be solved for."""
+    shape, reducer = scatter.array.shape, scatter.reducer
     targets = [at for at in scatter.at if isinstance(at, Index)]
     if len(targets) < len(scatter.at):
         return None
-    everywhere = facts.over(scatter.over)
-    lands = inside(targets, scatter.shape)
+    everywhere = facts.over(scatter.axes)
+    lands = inside(targets, shape)
     checked = set() if lands is FALSE else _failures(simplify(scatter.where, everywhere.assume(lands)))
     if _failures(simplify(scatter.where, everywhere)) - checked:
         return None  # a gather never visits the points outside, which have to fail
-    over, splits, guard = split_periodic(scatter.over, targets, facts)
+    over, splits, guard = split_periodic(scatter.axes, targets, facts)
     # An axis of extent 1 that is a target by itself has been solved already.
     over = [axis for axis in over if axis.extent is not ONE or axis.var.index not in targets]
-    splits |= {var: ZERO for var, extent in scatter.over if extent is ONE and var.index in targets}
+    splits |= {var: ZERO for var, extent in scatter.axes if extent is ONE and var.index in targets}
     solution = _Solution(list(over), facts.over(over), conditions=[guard])
     targets = [simplify_index(substitute_index(target, splits), solution.facts) for target in targets]
     axes: dict[int, Axis] = {}
     for dim in sorted(range(len(targets)), key=lambda dim: len(targets[dim].variables)):
-        named = [axis.var.name for axis in scatter.over if axis.var in scatter.at[dim].variables]
-        axes[dim] = Axis(fresh_var(named[0] if named else f"i{dim}"), scatter.shape[dim])
+        named = [axis.var.name for axis in scatter.axes if axis.var in scatter.at[dim].variables]
+        axes[dim] = Axis(fresh_var(named[0] if named else f"i{dim}"), shape[dim])
         solution.facts = solution.facts.over([axes[dim]])
         if not solution.solve(targets[dim], axes[dim].var.index):
             return None
-    order = solution.in_original_order(over) if scatter.combine == "last" else dict.fromkeys(solution.free, True)
+    order = solution.in_original_order(over) if reducer.is_ordered else dict.fromkeys(solution.free, True)
     if order is None:
         return None
     flips = {var: extent - 1 - var.index for (var, extent), upward in order.items() if not upward}
@@ -125,10 +117,11 @@ def _invert(scatter: Scatter, facts: Facts) -> Stage | None:
         return substitute(substitute(substitute(expr, splits), solution.values), flips)
 
     reaches = substitute_cond(all_of(solution.conditions), flips)
-    where, value = solved(scatter.where), solved(scatter.value)
-    if order:
-        body: Expr = Reduce(scatter.combine, tuple(order), value, call("and", reaches, where), scatter.init, ZERO)
-    else:
-        body = select(reaches, select(where, combine(scatter.combine, scatter.init, value), scatter.init), scatter.init)
+    where, terms = solved(scatter.where), tuple(map(solved, scatter.terms))
     own = tuple(axes[dim] for dim in range(len(targets)))
-    return Stage(scatter, own, tuple(axis.var.index for axis in own), body)
+    (init,) = (substitute(value, point_at(scatter.fill, positions(own))) for value in scatter.fill.epilogue)
+    if order:
+        body: Expr = Reduce(reducer, tuple(order), terms, call("and", reaches, where), (init,))
+    else:
+        body = select(reaches, select(where, combine(reducer.step, [init], terms)[0], init), init)
+    return plain_gather(scatter.arrays, own, [body])

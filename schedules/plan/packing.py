@@ -6,22 +6,20 @@ The copy holds the whole operand, so conversions, offsets and padding are paid f
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from tilewright.codegen.lower.loops import Loop, Loops
-from tilewright.codegen.lower.nest import Local, Packed
-from tilewright.codegen.lower.regions import Use, touched
-from tilewright.codegen.normalise.constants import as_constants, has_fixed_sizes
-from tilewright.codegen.normalise.rewrite import map_expressions, with_reduction
+from tilewright.dsl.analysis import Analysis, has_fixed_sizes
 from tilewright.dsl.conditions import all_of, conjuncts, inside
+from tilewright.dsl.editing import swap_nodes
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import (
     Array,
     Axis,
-    Call,
     Fail,
     Read,
     Reduce,
     call,
+    can_fail,
     const,
     fresh_axes,
     select,
@@ -33,18 +31,22 @@ from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import ZERO, Cond, Index, fresh_var, maximum
 from tilewright.dsl.nodes import Expr
+from tilewright.dsl.reference import evaluate_stages
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
-from tilewright.dsl.stages import Stage
-from tilewright.dsl.tensors import Compute, Constant
+from tilewright.dsl.stages import Gather, Stage, Total, plain_gather
+from tilewright.dsl.tensors import Constant
 from tilewright.runtime.targets import CACHE_LINE
 from tilewright.schedules.directives import Pack
+from tilewright.schedules.plan.arrays import Local, Packed
+from tilewright.schedules.plan.loops import Loop, Loops
+from tilewright.schedules.plan.regions import Use, touched
 
 Namer = Callable[[str], str]
 
 
 def _operands(stage: Stage, read: Read, allowed: Callable[[Expr], bool]) -> list[Expr]:
     """The largest expressions that are functions of `read` and of the leaves that `allowed` accepts."""
-    roots = (stage.body, stage.where, *stage.at)
+    roots = (*stage.expressions, *stage.at)
     pure: dict[Expr, bool] = {read: True}  # whether each contains the read
     largest: dict[Expr, None] = {}
     for node in walk(*roots):
@@ -53,7 +55,7 @@ def _operands(stage: Stage, read: Read, allowed: Callable[[Expr], bool]) -> list
         if isinstance(node, Index | Cond | Read):
             absorbed = allowed(node)
         else:
-            absorbed = not isinstance(node, Reduce | Fail) and all(operand in pure for operand in node.operands)
+            absorbed = not isinstance(node, Reduce | Total | Fail) and all(operand in pure for operand in node.operands)
         if absorbed:
             pure[node] = any(pure.get(operand) for operand in node.operands)
         else:
@@ -91,7 +93,7 @@ def _copy_of(array: Array, shape: tuple[Index, ...], value: Expr, name: Namer) -
 
 def pack_with_padding(
     stage: Stage, loops: Loops, array: Array, pack: Pack, outer: list[Loop], name: Namer
-) -> tuple[Stage, list[Stage]]:
+) -> tuple[Stage, list[Gather]]:
     """A copy with the tensor's own axes, extended to all that the loops reach. `stage` is in terms of its axes."""
     found = _static_reads(stage, array)
     if not found:
@@ -119,7 +121,7 @@ def pack_with_padding(
             moved: dict[Expr, Expr] = {test: inside(element.static or (), array.shape) for test in tests}
             by_value.setdefault(swap(operand, {read: element, **moved}), {})[operand] = read
     around = {loop.var: loop.extent for loop in outer + loops.order} | nested
-    copies: list[Stage] = []
+    copies: list[Gather] = []
     swaps: dict[Expr, Expr] = {}
     for value, operands in by_value.items():
         in_loops = [substitute(read, loops.values) for read in operands.values()]
@@ -133,10 +135,10 @@ def pack_with_padding(
         copy = _copy_of(array, shape, value, name)
         body = substitute(guarded_reads(value), {var: var.index + lo for var, (lo, _) in zip(axes, known, strict=True)})
         own = [axes[dim] for dim in order]
-        copies.append(Stage(copy, tuple(map(Axis, own, shape)), tuple(var.index for var in own), body))
+        copies.append(plain_gather([copy], map(Axis, own, shape), [body]))
         for operand, read in operands.items():
             swaps[operand] = Read(copy, tuple((read.static or ())[dim] - known[dim].lo for dim in order))
-    return map_expressions(stage, lambda root: swap(root, swaps)), copies
+    return swap_nodes(stage, swaps), copies
 
 
 def loop_operands(stage: Stage, array: Array) -> list[Expr]:
@@ -157,7 +159,7 @@ def loop_operands(stage: Stage, array: Array) -> list[Expr]:
 
 def pack_by_loops(
     stage: Stage, loops: Loops, array: Array, pack: Pack, fixed: list[Loop], name: Namer
-) -> tuple[Stage, list[Stage]]:
+) -> tuple[Stage, list[Gather]]:
     """A copy with one axis for each loop, other than `fixed`, that the operand moves with."""
     if pack.last != -1:
         raise ScheduleError("give a pack either `layout` or `last`: the layout already says what lies innermost")
@@ -166,38 +168,35 @@ def pack_by_loops(
         if loop in fixed or layout.count(loop) > 1:
             raise ScheduleError(f"the layout names each loop once, from those inside `at`, but has {loop.name!r}")
     moving = [loop for loop in loops.order if loop not in fixed and loop not in layout] + layout
-    copies: list[Stage] = []
+    copies: list[Gather] = []
     swaps: dict[Expr, Expr] = {}
     for operand in loop_operands(stage, array):
         used = [loop for loop in moving if loop.var in operand.variables]
         axes, values = fresh_axes([loop.axis for loop in used])
         copy = _copy_of(array, tuple(loop.extent for loop in used), operand, name)
-        copies.append(Stage(copy, axes, tuple(a.var.index for a in axes), substitute(guarded_reads(operand), values)))
+        copies.append(plain_gather([copy], axes, [substitute(guarded_reads(operand), values)]))
         swaps[operand] = Read(copy, tuple(loop.var.index for loop in used))
-    return map_expressions(stage, lambda root: swap(root, swaps)), copies
+    return swap_nodes(stage, swaps), copies
 
 
-def precompute(copy: Stage) -> Packed | None:
+def precompute(copy: Gather) -> Packed | None:
     """The copy itself, if it can be made when compiling."""
-    own = {axis.var for axis in copy.axes}
-    array = Compute(copy.name, copy.array.shape, copy.array.dtype, copy.axes, copy.body)
+    array, own = copy.array, {axis.var for axis in copy.axes}
     has_gaps = any(isinstance(source, Packed) and source.strides for source in copy.producers)
     known = all(isinstance(source, Constant) for source in copy.producers) and not has_gaps
     is_whole = array.shape == tuple(axis.extent for axis in copy.axes)
-    if known and copy.body.variables <= own and has_fixed_sizes(array) and is_whole:
-        return Packed(array.name, array.shape, array.dtype, as_constants([array])[0].data)
+    if known and copy.epilogue[0].variables <= own and has_fixed_sizes(copy) and is_whole:
+        return Packed(array.name, array.shape, array.dtype, evaluate_stages([copy], [array])[0])
     return None
 
 
 def pad_reduction_tails(stage: Stage, loops: Loops) -> Stage:
     """In a sum of products, a padded tail multiplies zero by zero instead of being skipped."""
-    reduction = stage.reduction
-    if reduction is None or reduction.kind != "sum" or any(isinstance(node, Fail) for node in walk(reduction)):
-        return stage
     tails = [guard for guard in loops.guards if guard.padded and guard.of_terms]
-    if not tails or not isinstance(reduction.term, Call) or reduction.term.op != "mul":
+    factors = Analysis(stage).factors
+    if stage.reduction is None or not tails or not factors or can_fail(stage.reduction):
         return stage
     loops.guards = [guard for guard in loops.guards if guard not in tails]
     counted = all_of(guard.cond for guard in tails)
-    term = call("mul", *[select(counted, factor, const(0, factor.dtype)) for factor in reduction.term.args])
-    return with_reduction(stage, Reduce("sum", reduction.axes, term, *reduction.operands[1:]))
+    term = call("mul", *[select(counted, factor, const(0, factor.dtype)) for factor in factors])
+    return replace(stage, reduction=stage.reduction.having(terms=(term,)))

@@ -7,6 +7,7 @@ from tests.codegen.networks import conv, noise
 from tilewright import ops
 from tilewright.compiler import graph_of
 from tilewright.declare import program_of
+from tilewright.runtime.target_names import resolve_target
 
 
 def test_the_work_of_normalising_is_linear_in_the_stages():
@@ -20,7 +21,7 @@ def test_the_work_of_normalising_is_linear_in_the_stages():
         program, count = program_of(residual, tw.spec((1, 16, 4, 4)), depth=depth), [0]
         sys.setprofile(lambda *event: count.__setitem__(0, count[0] + 1))
         try:
-            graph_of(program, {})
+            graph_of(program, resolve_target("cpu"), {})
         finally:
             sys.setprofile(None)
         return count[0]

@@ -12,42 +12,47 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.codegen.normalise.constants import has_fixed_sizes
-from tilewright.codegen.normalise.rewrite import with_reduction
+from tilewright.dsl.analysis import Analysis, has_fixed_sizes
 from tilewright.dsl.conditions import inside
 from tilewright.dsl.dtypes import FLOAT32, FLOAT64
-from tilewright.dsl.expr import Axis, Call, Const, Read, Reduce, call, cast, const, constant_value, walk
+from tilewright.dsl.expr import Axis, Call, Const, Read, call, cast, const, constant_value, walk
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Index, fresh_var, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reference import evaluate_arrays
 from tilewright.dsl.spec import as_extents
-from tilewright.dsl.stages import Stage
+from tilewright.dsl.stages import Gather, Graph, as_written, totals_of
 from tilewright.dsl.tensors import Compute, Constant
 
 _ONE, _NOTHING = const(1, FLOAT64), const(0, FLOAT64)
 
 
-def fold_scales(stage: Stage, facts: Facts) -> Stage:
+def fold_scales(graph: Graph) -> Graph:
+    return graph.with_gathers(_fold_scales)
+
+
+def _fold_scales(stage: Gather, facts: Facts) -> Gather:
     """Only where all stays finite and no weight turns to zero, so that NaN and infinities spread as they did."""
-    total = stage.reduction
-    if total is None or total.kind != "sum" or total.dtype not in (FLOAT32, FLOAT64) or constant_value(total.init) != 0:
+    reduction, factors = stage.reduction, Analysis(stage).factors
+    if not reduction or not factors or reduction.dtype not in (FLOAT32, FLOAT64) or len(stage.expressions) > 2:
         return stage
-    facts = facts.over(stage.axes + total.axes)
-    factors = total.term.args if isinstance(total.term, Call) and total.term.op == "mul" else ()
+    if constant_value(reduction.init[0]) != 0:
+        return stage
+    (total,), (epilogue,) = totals_of(reduction), stage.epilogue
+    facts = facts.over(stage.axes + reduction.axes)
     weights = next(
         (each for each in factors[::-1] if isinstance(each, Read) and isinstance(each.array, Constant)), None
     )
     if weights is None or weights.static is None:
         return stage
-    top, scale, shift = _affine_chain(stage.body, total, weights, facts)
+    top, scale, shift = _affine_chain(epilogue, total, weights, facts)
     # A dimension of the weights along which the scale varies is opened into the axes that index it; the rest stay.
     spanned: dict[Axis, Index] = {}
     source = list(weights.static)
     for dim, (index, extent) in enumerate(zip(weights.static, weights.array.shape, strict=True)):
         if index.variables & scale.variables:
-            spanned |= {axis: axis.var.index for axis in stage.axes + total.axes if axis.var in index.variables}
+            spanned |= {axis: axis.var.index for axis in stage.axes + reduction.axes if axis.var in index.variables}
         else:
             whole = Axis(fresh_var("i"), extent)
             spanned[whole], source[dim] = index, whole.var.index
@@ -69,8 +74,7 @@ def fold_scales(stage: Stage, facts: Facts) -> Stage:
     result: Expr = total
     if shift is not _NOTHING:
         result = call("add", total, _stored(f"{weights.array.name}_shift", bias, [axis.var.index for axis in own]))
-    shortened = replace(stage, body=swap(stage.body, {top: result}))
-    return with_reduction(shortened, Reduce("sum", total.axes, term, *total.operands[1:]))
+    return replace(stage, epilogue=(swap(epilogue, {top: result}),), reduction=reduction.having(terms=(term,)))
 
 
 def _is_fixed(expr: Expr, facts: Facts) -> bool:
@@ -85,7 +89,7 @@ def _is_fixed(expr: Expr, facts: Facts) -> bool:
     )
 
 
-def _affine_chain(body: Expr, total: Reduce, weights: Read, facts: Facts) -> tuple[Expr, Expr, Expr]:
+def _affine_chain(body: Expr, total: Expr, weights: Read, facts: Facts) -> tuple[Expr, Expr, Expr]:
     """The highest node that is `total * scale + shift` and is the only way to `total`; with those two, in float64."""
     edges = [(operand, node) for node in walk(body) for operand in node.operands]
     uses, users = Counter(operand for operand, _ in edges), dict(edges)
@@ -111,7 +115,7 @@ def _values(expr: Expr, axes: tuple[Axis, ...]) -> Any:
     """With a dimension for each of `axes`, of length 1 where `expr` does not move; None if a size is symbolic."""
     used = tuple(axis for axis in axes if axis.var in expr.variables)
     array = Compute("", tuple(axis.extent for axis in used), expr.dtype, used, expr)
-    if not has_fixed_sizes(array):
+    if not has_fixed_sizes(as_written(array)):
         return None
     return evaluate_arrays([array])[0].reshape([axis.extent.offset if axis in used else 1 for axis in axes])
 

@@ -12,7 +12,7 @@ from tilewright.dsl.expr import Call, walk
 
 def products_in(op, x):
     (stage,) = stages_of(op, x)
-    return sum(isinstance(node, Call) and node.op in ("mul", "div") for node in walk(stage.body))
+    return sum(isinstance(node, Call) and node.op in ("mul", "div") for node in walk(*stage.expressions))
 
 
 def normalised(layer, gain, dtype="float32"):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.codegen.bounds import Span, largest_extent, span, union
+from tilewright.dsl.bounds import Span, largest_extent, span, union
 from tilewright.dsl.conditions import all_of, conjuncts, non_negative, within
 from tilewright.dsl.expr import Read, substitute_cond
 from tilewright.dsl.facts import Facts
@@ -28,6 +28,7 @@ class Window:
     shape: tuple[Index, ...]
     axes: dict[Var, tuple[Index, Index]]  # start and extent of the axes that do not run in full
     needed: Cond  # in terms of the stage's axes
+    region: tuple[Span | None, ...]  # what is read of each dimension, where that is known
 
     def guards(self, values: Mapping[Var, Index]) -> tuple[Cond, ...]:
         return conjuncts(substitute_cond(self.needed, values))
@@ -44,8 +45,8 @@ def infer_window(stage: Stage, uses: list[Use], facts: Facts) -> Window:
     origin, shape = [ZERO] * len(stage.at), list(stage.array.shape)
     axes: dict[Var, tuple[Index, Index]] = {}
     needed: list[Cond] = []
-    for dim, position in enumerate(stage.at):
-        region = touched(uses, dim, facts)
+    regions = tuple(touched(uses, dim, facts) for dim in range(len(stage.at)))
+    for dim, (position, region) in enumerate(zip(stage.at, regions, strict=True)):
         assert isinstance(position, Index)
         if region is None or not position.terms:
             continue
@@ -62,4 +63,4 @@ def infer_window(stage: Stage, uses: list[Use], facts: Facts) -> Window:
         origin[dim], shape[dim] = lo * period, extent * period
         axes[major] = lo, extent
         needed += [within(major.index, whole), non_negative(hi - major.index)]
-    return Window(tuple(origin), tuple(shape), axes, all_of(needed))
+    return Window(tuple(origin), tuple(shape), axes, all_of(needed), regions)

@@ -7,16 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.codegen.ir import IMAGE_WIDTH
-from tilewright.codegen.lower.loops import Loops
-from tilewright.codegen.lower.nest import Image, Packed
 from tilewright.dsl.dtypes import FLOAT16, FLOAT32
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.index import as_index
 from tilewright.dsl.stages import Stage
 from tilewright.dsl.tensors import Constant
-from tilewright.runtime.targets import CpuTarget, Target
-from tilewright.schedules.gpu.profile import ACCESS_BYTES
+from tilewright.runtime.targets import ACCESS_BYTES, IMAGE_WIDTH, Target
+from tilewright.schedules.plan.arrays import Image, Packed
+from tilewright.schedules.plan.loops import Loops
 
 _ROW_ELEMENTS = 4 * IMAGE_WIDTH
 
@@ -36,13 +34,13 @@ def with_aligned_rows(packed: Packed, copy: Stage, loops: Loops) -> Packed:
 
 
 def as_image(packed: Packed | None, target: Target) -> Image:
-    if isinstance(target, CpuTarget):
+    width, height = target.can.max_image_size
+    if not target.can.work_groups:
         raise ScheduleError("images are for OpenCL: leave out `image` on a CPU")
     if packed is None or packed.dtype not in (FLOAT16, FLOAT32):
         raise ScheduleError("an image holds a float16 or float32 copy that is made when compiling: pass a tw.const")
-    width, height = target.max_image_size
     if width < IMAGE_WIDTH or packed.data.size > height * _ROW_ELEMENTS:
-        raise ScheduleError(f"{target.device} has no image of {packed.data.size} elements: leave out `image`")
+        raise ScheduleError(f"{target.name} has no image of {packed.data.size} elements: leave out `image`")
     return Image(packed.name, packed.shape, packed.dtype, packed.data, packed.strides)
 
 

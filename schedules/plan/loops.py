@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
+from tilewright.dsl.analysis import Analysis
 from tilewright.dsl.conditions import TRUE, conjuncts, less
 from tilewright.dsl.errors import ScheduleError, suggest
 from tilewright.dsl.expr import Axis, substitute_cond
@@ -25,11 +26,11 @@ from tilewright.dsl.index import (
 from tilewright.dsl.limits import MAX_EXTENT, MAX_UNROLLED_STATEMENTS, MAX_VECTOR_LANES
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
-from tilewright.dsl.stages import Stage, disjoint_axes
-from tilewright.runtime.targets import CpuTarget, Target
+from tilewright.dsl.stages import Scatter, Stage
+from tilewright.runtime.targets import Target
 from tilewright.schedules import directives as d
 
-LoopKind: TypeAlias = Literal["serial", "unroll", "vector", "parallel", "group", "item", "recalled"]
+LoopKind: TypeAlias = Literal["serial", "unroll", "vector", "parallel", "group", "item"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Loop:
     kind: LoopKind = "serial"
     partition: bool = False
     accumulate: bool = False
+    block: tuple[Index, int] | None = None  # for now it runs only from this start, for up to this many iterations
 
     @property
     def name(self) -> str:
@@ -76,13 +78,17 @@ class Loops:
     def of(cls, stage: Stage, facts: Facts, window: dict[Var, tuple[Index, Index]]) -> Loops:
         """One loop per axis; an axis in `window` runs only from the given start, for the given extent."""
         loops = cls(stage, facts)
-        independent = disjoint_axes(stage)
+        independent = Analysis(stage).independent
         for rank, axis in enumerate(stage.axes + stage.reduce_axes):
             start, extent = window.get(axis.var, (as_index(0), axis.extent))
-            loops.order.append(Loop(fresh_var(axis.var.name), extent, axis.var not in independent, (rank,)))
+            loops.order.append(Loop(axis.var.fresh(), extent, axis.var not in independent, (rank,)))
             loops.values[axis.var] = start + loops.order[-1].var.index
         loops.guards += [Guard(substitute_cond(cond, loops.values), padded=True) for cond in conjuncts(stage.domain)]
         return loops
+
+    @property
+    def scatters(self) -> bool:
+        return isinstance(self.stage, Scatter)
 
     @property
     def inside(self) -> Facts:
@@ -90,7 +96,7 @@ class Loops:
 
     def facts_for(self, expr: Expr) -> Facts:
         """What holds where `expr` is used. A point is stored even if its reduction has no terms."""
-        points = [loop for loop in self.order if not loop.reduces or self.stage.combine]
+        points = [loop for loop in self.order if not loop.reduces or self.scatters]
         in_terms = any(loop.var in expr.variables for loop in self.order if loop not in points)
         return self.inside if in_terms else self.facts.over(loop.axis for loop in points)
 
@@ -124,13 +130,35 @@ class Loops:
             for g in self.guards
         ]
 
+    def apply(self, directive: d.Directive, target: Target) -> None:
+        """Carry out a directive that reshapes or marks loops. The planner sees to the others."""
+        match directive:
+            case d.Split():
+                self.split(directive)
+            case d.Fuse():
+                self.fuse(directive)
+            case d.Reorder():
+                self.reorder(directive)
+            case d.Unroll(name):
+                self.mark(name, "unroll", target)
+            case d.Vectorize(name):
+                self.mark(name, "vector", target)
+            case d.Parallel(name):
+                self.mark(name, "parallel", target)
+            case d.Bind(name, to):
+                self.mark(name, to, target)
+            case d.Partition(name):
+                self.partition(name)
+            case d.Accumulate(name):
+                self.accumulate(name)
+
     def split(self, split: d.Split) -> None:
         loop = self._untouched(split.loop, "split")
         if not 1 <= split.by <= MAX_EXTENT:
             raise ScheduleError(f"cannot split {loop.name!r} by {split.by}: the factor must be a positive size")
         if len(split.into) not in (0, 2):
             raise ScheduleError(f"a split gives two loops, but `into` names {len(split.into)}")
-        if split.tail == "shift" and (loop.reduces or self.stage.combine):
+        if split.tail == "shift" and (loop.reduces or self.scatters):
             raise ScheduleError(
                 f"cannot shift the tail of {loop.name!r}: the iterations that it repeats would be counted twice. "
                 'Use tail = "guard", "peel" or "pad".'
@@ -176,7 +204,7 @@ class Loops:
     @property
     def ordered(self) -> bool:
         """Whether the result depends on the order of the terms, beyond rounding."""
-        return self.stage.reduction.is_ordered if self.stage.reduction else self.stage.combine == "last"
+        return Analysis(self.stage).is_ordered
 
     def _check_order(self, reducing: list[Loop], fused: list[Loop] | None = None) -> None:
         ranks = [
@@ -193,13 +221,13 @@ class Loops:
     def mark(self, name: str, kind: LoopKind, target: Target) -> None:
         action = {"vector": "vectorize", "parallel": "run in parallel", "unroll": "unroll"}.get(kind, "bind")
         loop = self._untouched(name, action)
-        if kind in ("group", "item") and isinstance(target, CpuTarget):
+        if kind in ("group", "item") and not target.can.work_groups:
             raise ScheduleError(f'bind is for OpenCL; on a CPU use {{ parallel = "{name}" }}')
-        summed_in_lanes = kind == "vector" and not self.stage.combine
+        summed_in_lanes = kind == "vector" and not self.scatters
         if loop.reduces and kind != "unroll" and self.stage.reduction and self.ordered:
             raise ScheduleError(f"cannot {action} {name!r}: the result depends on the order of its terms")
         if loop.reduces and kind != "unroll" and not summed_in_lanes:
-            way_out = "Pick an axis that alone decides one index of the target" if self.stage.combine else None
+            way_out = "Pick an axis that alone decides one index of the target" if self.scatters else None
             raise ScheduleError(
                 f"cannot {action.replace('run', f'run {name!r}') if kind == 'parallel' else f'{action} {name!r}'}: "
                 "its iterations update the same element, and would race. "
@@ -209,9 +237,9 @@ class Loops:
             raise ScheduleError(
                 f"cannot {action} {name!r}, whose extent is {loop.extent}: split it, and take the inner"
             )
-        kind = "group" if kind == "parallel" and not isinstance(target, CpuTarget) else kind
+        kind = "group" if kind == "parallel" and target.can.work_groups else kind
         self._update(loop, replace(loop, kind=kind))
-        most_items = 0 if isinstance(target, CpuTarget) else target.max_group_size
+        most_items = target.can.max_group_size
         for limited, limit in (("vector", MAX_VECTOR_LANES), ("unroll", MAX_UNROLLED_STATEMENTS), ("item", most_items)):
             count = math.prod(each.extent.offset for each in self.order if each.kind == limited)
             if kind == limited and count > limit:
@@ -220,9 +248,9 @@ class Loops:
     def reduce_across(self, name: str, around: list[Loop] | None, target: Target) -> None:
         """Inside another stage, whose loops are `around`, the last work-item loop of that one takes over the terms."""
         loop = self._untouched(name, "reduce across")
-        if isinstance(target, CpuTarget):
+        if not target.can.work_groups:
             raise ScheduleError("reduce_across is for OpenCL; on a CPU use vectorize or split_reduction")
-        if not loop.reduces or self.stage.combine or self.ordered or self.across:
+        if not loop.reduces or self.scatters or self.ordered or self.across:
             raise ScheduleError(
                 f"reduce_across takes one loop of a sum, max, min or integer product, and {name!r} is not one"
             )
@@ -251,7 +279,7 @@ class Loops:
 
     def accumulate(self, name: str) -> None:
         loop = self.find(name)
-        if not loop.reduces or self.stage.combine or self.ordered:
+        if not loop.reduces or self.scatters or self.ordered:
             raise ScheduleError(
                 f"accumulate takes a loop of a sum, max, min or integer product, and {name!r} is not one"
             )

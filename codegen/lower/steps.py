@@ -1,0 +1,108 @@
+"""From the nests of a graph to one module. Equal nests are lowered once, and their steps share the code."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright.codegen import ir
+from tilewright.codegen.gpu.widen import widen_accesses
+from tilewright.codegen.lower.indices import Speller
+from tilewright.codegen.lower.storage import Memory
+from tilewright.codegen.lower.vectorise import Vectoriser
+from tilewright.codegen.nest import Nest, arrays_in
+from tilewright.dsl.errors import blame
+from tilewright.dsl.expr import Array
+from tilewright.dsl.index import ZERO, Atom, Index, Var, product
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.stages import Graph, Scatter
+from tilewright.dsl.tensors import Constant, Input
+from tilewright.runtime.artifact import Signature
+from tilewright.runtime.capabilities import Capabilities
+from tilewright.schedules.plan.arrays import Local, Packed
+from tilewright.schedules.plan.plans import Plan
+
+
+@dataclass(frozen=True)
+class Lowered:
+    module: ir.Module
+    constants: tuple[Constant, ...]
+    failures: tuple[str, ...]
+
+
+def lower_nests(
+    graph: Graph, signature: Signature, plans: Sequence[Plan], nests: Sequence[Nest], can: Capabilities
+) -> Lowered:
+    arrays = [arrays_in(nest) for nest in nests]
+    last_use = {array: position for position, used in enumerate(arrays) for array in used}
+    memory, speller = Memory(graph, can), Speller(can.narrow_indices)
+    sizes = tuple((var, speller.define(var)) for var in signature.sizes)
+    strides = tuple(map(speller.define, memory.stride_vars))
+    vectoriser = Vectoriser(memory, speller, can)
+    whole = {array for plan in plans for array in plan.stage.arrays}
+    models: dict[object, tuple[ir.Step, list[Array]]] = {}
+    steps: list[tuple[ir.Step, list[tuple[ir.Buffer, ir.Buffer]]]] = []
+    for position, (plan, nest, used) in enumerate(zip(plans, nests, arrays, strict=True)):
+        key = _Shape(graph).of((used, nest, _launch(plan) if can.work_groups else None))
+        if key not in models:
+            with blame(plan.stage.name):
+                step = vectoriser.step(plan.stage.name, nest, graph.facts, _launch(plan) if can.work_groups else None)
+            models[key] = widen_accesses(step, isinstance(plan.stage, Scatter)) if can.work_groups else step, used
+        step, theirs = models[key]
+        pairs = [memory.like(array, model) for array, model in zip(used, theirs, strict=True)]
+        steps.append((replace(step, name=plan.stage.name), [pair for pair in pairs if pair]))
+        memory.end_step({array for array in whole if last_use.get(array, 0) > position})
+    settled, slots = memory.finish()
+    placed = [
+        replace(step, positions={(a.memory, a.position): settled.get(b.position, b.position) for a, b in pairs})
+        for step, pairs in steps
+    ]
+    module = ir.Module(
+        signature.name,
+        tuple(placed),
+        sizes,
+        strides,
+        ZERO if can.work_groups else sum(slots, ZERO),
+        memory.worker_bytes,
+        slots if can.work_groups else (),
+        len(graph.inputs) + len(graph.outputs),
+    )
+    return Lowered(module, tuple(memory.constants), tuple(vectoriser.failures))
+
+
+def _launch(plan: Plan) -> tuple[Index, int]:
+    groups, items = (product(x.extent for x in plan.loops.order if x.kind == kind) for kind in ("group", "item"))
+    return groups, max(items.offset, 1)
+
+
+class _Shape:
+    """A key that is equal for nests that differ only in their names, and in which arrays of each kind they use."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._numbers: dict[object, int] = {}
+
+    def of(self, thing: Any) -> object:
+        if isinstance(thing, tuple | list):
+            return tuple(map(self.of, thing))
+        if isinstance(thing, Array | Expr | Atom):
+            if thing in self._numbers:
+                return "again", self._numbers[thing]
+            self._numbers[thing] = len(self._numbers)
+        if isinstance(thing, Array):
+            return self._array(thing)
+        if isinstance(thing, Var):
+            return thing if thing.is_size else "counter"
+        if dataclasses.is_dataclass(thing):
+            return type(thing), *[self.of(getattr(thing, each.name)) for each in dataclasses.fields(thing)]
+        return thing
+
+    def _array(self, array: Array) -> object:
+        is_result = array in self._graph.outputs
+        if not self._graph.dense and (is_result or isinstance(array, Input)):
+            return array  # its strides are its own
+        layout = (array.data.shape, array.strides) if isinstance(array, Packed) else None
+        kind = type(array) if isinstance(array, Input | Constant | Local) else None
+        return kind, is_result, array.shape, array.dtype, layout, isinstance(array, Local) and array.covers_loops

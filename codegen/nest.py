@@ -1,0 +1,180 @@
+"""Scheduled loop nests: scalar statements over multi-dimensional arrays, with loops still marked by kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias, assert_never
+
+from tilewright.dsl.conditions import TRUE
+from tilewright.dsl.expr import Array, Read, Reducer, reads
+from tilewright.dsl.index import ZERO, Cond, Index, Var
+from tilewright.dsl.nodes import Expr
+from tilewright.schedules.plan.arrays import Local
+from tilewright.schedules.plan.loops import Loop, LoopKind
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """`var` runs from `start` to below `stop`, within [0, extent]. Only serial and unrolled loops are narrowed."""
+
+    var: Var
+    extent: Index
+    kind: LoopKind
+    body: Nest
+    start: Index
+    stop: Index
+    lanes: int = 0  # of each vector that a vector loop is cut into
+    partition: tuple[Var, ...] = ()  # loops, this or parallel ones around it, whose interior gets its own version
+    peel: tuple[Cond, ...] = ()  # guards that get the same
+    bounds: Cond = TRUE  # the guards that `start` and `stop` took over
+
+
+@dataclass(frozen=True)
+class Let:
+    """In `body`, `var` is an index with this value, which lies below `extent` and is the same in all lanes."""
+
+    var: Var
+    extent: Index
+    value: Expr
+    body: Nest
+
+
+@dataclass(frozen=True)
+class When:
+    cond: Expr
+    body: Nest
+    otherwise: Nest = ()
+
+
+@dataclass(frozen=True)
+class Assign:
+    array: Array
+    at: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Update:
+    """One step of `reducer` on the totals `arrays[k][at]`. Lanes that meet in one element are all counted."""
+
+    arrays: tuple[Array, ...]
+    at: tuple[Expr, ...]
+    terms: tuple[Expr, ...]
+    reducer: Reducer
+
+
+@dataclass(frozen=True)
+class Declare:
+    array: Local
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Prefetch an element, which may lie outside."""
+
+    array: Array
+    at: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Every item of the work-group waits here, and then sees what the others wrote to local memory."""
+
+
+class Issue(NamedTuple):
+    """One use of an intrinsic. Each operand is a vector of these values, and the result's lanes go to `results`."""
+
+    results: tuple[Read, ...]
+    operands: tuple[tuple[Expr, ...], ...]
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    """An instruction of the target, named as in `ir`, that the items of a warp run together."""
+
+    op: str
+    issues: tuple[Issue, ...]
+
+
+@dataclass(frozen=True)
+class AsyncCopy:
+    """Starts `target = source`, at each point of `loops` where `guard` holds. Only a `Wait` for it makes that so.
+
+    With `arrival`, an expression in `source`, that is what is stored instead.
+    """
+
+    loops: tuple[Loop, ...]
+    guard: Cond
+    source: Expr
+    target: Read
+    arrival: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Until this item's part of `copies` has arrived."""
+
+    copies: tuple[AsyncCopy, ...]
+
+
+Node: TypeAlias = Repeat | Let | When | Assign | Update | Declare | Hint | Barrier | Intrinsic | AsyncCopy | Wait
+Nest: TypeAlias = tuple[Node, ...]
+
+
+def in_loops(loops: Sequence[Loop], body: Nest) -> Nest:
+    for loop in reversed(loops):
+        body = (Repeat(loop.var, loop.extent, loop.kind, body, ZERO, loop.extent),)
+    return body
+
+
+def guarded(cond: Expr, body: Nest) -> Nest:
+    return body if cond is TRUE else (When(cond, body),)
+
+
+def nodes(nest: Nest) -> Iterator[Node]:
+    for node in nest:
+        yield node
+        if isinstance(node, Repeat | Let):
+            yield from nodes(node.body)
+        elif isinstance(node, When):
+            yield from nodes(node.body + node.otherwise)
+
+
+def with_bodies(node: Node, change: Callable[[Nest], Nest]) -> Node:
+    """`node`, with `change` applied to each nest directly inside it."""
+    if isinstance(node, When):
+        return When(node.cond, change(node.body), change(node.otherwise))
+    return replace(node, body=change(node.body)) if isinstance(node, Repeat | Let) else node
+
+
+def evaluated(node: Node) -> tuple[Expr, ...]:
+    """The expressions of the node itself, with a `Read` for each element that it writes."""
+    match node:
+        case Assign(array, at, value):
+            return value, Read(array, at)
+        case Update(arrays, at, terms):
+            return *terms, *[Read(array, at) for array in arrays]
+        case Hint(array, at):
+            return (Read(array, at),)
+        case When(cond):
+            return (cond,)
+        case Let(_, extent, value):
+            return extent, value
+        case Repeat():
+            return node.extent, node.start, node.stop
+        case Intrinsic(_, issues):
+            return tuple(value for issue in issues for values in (*issue.operands, issue.results) for value in values)
+        case AsyncCopy():
+            return node.guard, node.arrival or node.source, node.target
+        case Declare() | Barrier() | Wait():
+            return ()
+    assert_never(node)
+
+
+def arrays_in(nest: Nest) -> list[Array]:
+    """Those that it declares, reads or writes, each once and in order."""
+    every = list(nodes(nest))
+    declared: list[Array] = [node.array for node in every if isinstance(node, Declare)]
+    accessed = reads(*[value for node in every for value in evaluated(node)])
+    return list(dict.fromkeys([*declared, *[read.array for read in accessed]]))

@@ -1,0 +1,214 @@
+"""What a stage is, as data: the role of each axis, how each read moves, and whether it sums products.
+
+Rewrites, schedulers and lowering all ask here, so that they agree, and so that none needs to know an op by name.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.dsl.cached import cached_property
+from tilewright.dsl.conditions import TRUE, Comparison, comparisons
+from tilewright.dsl.dtypes import FLOAT16, FLOAT32
+from tilewright.dsl.expr import Call, Cast, Const, Read, Reduce, Reducer, Select, cast, reads, select, walk
+from tilewright.dsl.index import ONE, ZERO, Cond, Index, Max, Min, Phase, Var, product
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.stages import Scatter, Stage
+from tilewright.dsl.tensors import Constant
+
+
+class Role(Enum):
+    POINT = auto()  # its values write different elements
+    PHASE = auto()  # likewise, as the minor digit of an axis that was split by its period
+    TERM = auto()  # its values update the same element: a reduction's axis, or a scatter's whose targets may meet
+
+
+class Walk(Enum):
+    INVARIANT = auto()
+    DENSE = auto()
+    STRIDED = auto()
+    IRREGULAR = auto()  # by steps that vary
+    LOADED = auto()  # the axis decides an index that depends on data
+
+
+class Motion(NamedTuple):
+    """How an access moves along an axis, away from the borders where it is clamped."""
+
+    walk: Walk
+    step: Index | None = None  # in elements, unless it varies
+
+
+class Factors(NamedTuple):
+    """The two sides of a product that is summed."""
+
+    left: Expr
+    right: Expr
+
+    @property
+    def sources(self) -> tuple[Read, Read] | None:
+        """The read that each is a function of, if each comes from one tensor."""
+        left, right = map(main_read, self)
+        return (left, right) if left and right else None
+
+    def both_ways(self) -> list[tuple[Expr, Expr]]:
+        return [(self.left, self.right), (self.right, self.left)]
+
+
+def summed_factors(reducer: Reducer, term: Expr, position: int = 0) -> Factors | None:
+    """The factors of `term`, if it is a product and total `position` of `reducer` adds it up."""
+    if reducer.operation(position) == "add" and isinstance(term, Call) and term.op == "mul":
+        return Factors(*term.args)
+    return None
+
+
+def factors_in(reduction: Reduce | None) -> Factors | None:
+    """Those of a reduction that is one sum of products."""
+    return summed_factors(reduction.reducer, reduction.terms[0]) if reduction and len(reduction.terms) == 1 else None
+
+
+def main_read(operand: Expr) -> Read | None:
+    """The read that an operand is a function of; any other reads are constants that move along with it."""
+    found = sorted(reads(operand), key=lambda read: (isinstance(read.array, Constant), -len(read.variables)))
+    alone = all(isinstance(read.array, Constant) and read.variables <= found[0].variables for read in found[1:])
+    return found[0] if found and alone else None
+
+
+def is_constant(read: Read) -> bool:
+    return isinstance(read.array, Constant) and read.static is not None
+
+
+def indices_in(*roots: Expr) -> list[Index]:
+    """Those in conditions too."""
+    found: list[Index] = []
+    for node in walk(*roots):
+        if isinstance(node, Index):
+            found.append(node)
+        elif isinstance(node, Cond):
+            found += [part.index for part in comparisons(node)]
+    return found
+
+
+def has_fixed_sizes(stage: Stage) -> bool:
+    used = [*stage.array.shape, *stage.expressions, *[extent for _, extent in stage.axes]]
+    fixed = not any(var.is_size for expr in used for var in expr.variables)
+    return fixed and (not isinstance(stage, Scatter) or has_fixed_sizes(stage.fill))
+
+
+def motion(access: Read, var: Var) -> Motion:
+    total = ZERO
+    for dim, index in enumerate(access.indices):
+        if var not in index.variables:
+            continue
+        if not isinstance(index, Index):
+            return Motion(Walk.LOADED)
+        step = _step_between_clamps(index, var)
+        if step is None:
+            return Motion(Walk.IRREGULAR)
+        total += product(access.array.shape[dim + 1 :]) * step
+    return Motion(Walk.INVARIANT if total is ZERO else Walk.DENSE if total is ONE else Walk.STRIDED, total)
+
+
+def _step_between_clamps(index: Index, var: Var) -> int | None:
+    total = 0
+    for atom, k in index.terms:
+        moving = [part for part in atom.parts if var in part.variables]
+        if atom is var:
+            total += k
+        elif moving:
+            step = _step_between_clamps(moving[0], var) if isinstance(atom, Min | Max) and len(moving) == 1 else None
+            if step is None:
+                return None
+            total += k * step
+    return total
+
+
+@dataclass(frozen=True)
+class Analysis:
+    stage: Stage
+
+    @cached_property
+    def roles(self) -> dict[Var, Role]:
+        stage = self.stage
+        apart = self._deciding_targets() if isinstance(stage, Scatter) else dict(stage.axes)
+        return {
+            var: Role.TERM if var not in apart else Role.PHASE if isinstance(var, Phase) else Role.POINT
+            for var, _ in stage.axes + stage.reduce_axes
+        }
+
+    def _deciding_targets(self) -> set[Var]:
+        """The axes that each decide one index of the target alone."""
+        found: set[Var] = set()
+        for position in self.stage.at:
+            moving = [var for var in position.variables if not var.is_size]
+            if isinstance(position, Index) and len(moving) == 1 and position.stride(moving[0]):
+                found.add(moving[0])
+        return found
+
+    @cached_property
+    def independent(self) -> set[Var]:
+        """The axes whose values may run in any order, or at once."""
+        return {var for var, role in self.roles.items() if role in (Role.POINT, Role.PHASE)}
+
+    @property
+    def reducer(self) -> Reducer | None:
+        """What combines the terms along the axes that have that role."""
+        if isinstance(self.stage, Scatter):
+            return self.stage.reducer
+        return self.stage.reduction.reducer if self.stage.reduction else None
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the result depends on the order of the terms, beyond rounding."""
+        return self.reducer is not None and self.reducer.is_ordered
+
+    @cached_property
+    def factors(self) -> Factors | None:
+        return factors_in(self.stage.reduction)
+
+    @cached_property
+    def operands(self) -> tuple[Read, Read] | None:
+        """The two tensors of a sum of products that the stage's own loops walk through: a contraction."""
+        sources = self.factors.sources if self.factors else None
+        plain = all(read.static is not None and self.stage.has_loops_for(read) for read in sources or ())
+        return sources if plain else None
+
+    @cached_property
+    def tested(self) -> set[Var]:
+        """Axes with borders: some condition or clamp moves with them."""
+        nodes = list(walk(*self.stage.expressions, self.stage.domain))
+        atoms = [atom for node in nodes if isinstance(node, Index) for atom in node.atoms()]
+        found = {var for node in nodes if isinstance(node, Cond) for var in node.variables}
+        return found | {var for atom in atoms if isinstance(atom, Min | Max) for var in atom.variables}
+
+    @cached_property
+    def counted(self) -> set[Var]:
+        """Axes whose value is computed with, rather than only used to index."""
+        users = [node for node in walk(*self.stage.expressions) if not isinstance(node, Read)]
+        return {var for node in users for each in node.operands if isinstance(each, Index) for var in each.variables}
+
+    @cached_property
+    def term_tests(self) -> list[Comparison]:
+        """The comparisons of indices that decide which terms of the reduction count."""
+        where = self.stage.reduction.where if self.stage.reduction else TRUE
+        return [part for node in walk(where) if isinstance(node, Cond) for part in comparisons(node)]
+
+
+def as_float16(value: Expr) -> Expr | None:
+    """The float16 expression that the float32 `value` merely widens, if there is one."""
+    match value:
+        case _ if value.dtype != FLOAT32:
+            return None
+        case Cast(narrow) if narrow.dtype == FLOAT16:
+            return narrow
+        case Const() if value.value == 0:
+            return cast(value, FLOAT16)
+        case Select(cond, then, otherwise) if (first := as_float16(then)) and (second := as_float16(otherwise)):
+            return select(cond, first, second)
+        case Read(Constant(data=data)):
+            with np.errstate(over="ignore"):
+                return Cast(value, FLOAT16) if np.array_equal(data.astype(FLOAT16), data) else None
+    return None

@@ -1,0 +1,36 @@
+"""What a target can do. Planning and lowering ask this table, never what kind of target they have."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """A warp's matrix instruction. Each item holds two rows by two columns of the result."""
+
+    item_rows: int  # the items of the warp, as a grid
+    item_columns: int
+    depth_bytes: int  # of each operand's row, for two instructions
+
+
+MMA_SYNC = MatrixUnit(8, 4, 64)  # NVIDIA's, from compute capability 8.0 on
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    access_bytes: int  # the widest load or store
+    register_bytes: int = 0  # lanes are cut into vectors of this size; 0 leaves that to the device's own compiler
+    wide_windows: bool = False  # loading more than is needed and shuffling beats loading each element
+    gathers: bool = False  # one instruction loads 32 or 64 bits for each lane from anywhere
+    gapped_stores: bool = False  # one masked instruction stores any subset of lanes
+    narrow_indices: bool = False  # 32-bit arithmetic is cheaper than 64-bit
+    free_predicates: bool = False  # a masked statement costs less than a branch around it
+    max_group_size: int = 0  # items that run together and share local memory; 0 for a pool of threads instead
+    local_bytes: int = 0
+    max_image_size: tuple[int, int] = (0, 0)
+    matrix_unit: MatrixUnit | None = None
+
+    @property
+    def work_groups(self) -> bool:
+        return self.max_group_size > 0

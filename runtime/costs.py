@@ -1,0 +1,67 @@
+"""The constants by which default schedules are ranked. They affect speed alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CpuCosts:
+    """In cycles of one core. Fitted to the benchmark's layers on an AVX-512 Xeon, and not refitted for other cores."""
+
+    fewest_channels: int  # that fill a vector of float32; with fewer, lanes run along the width
+    latency: int = 4  # before an accumulator can take its next term
+    multiply_adds_per_cycle: int = 2
+    loads_per_cycle: int = 2
+    instructions_per_cycle: float = 3.3
+    epilogue_operations_per_cycle: int = 3
+    loop_instructions: int = 3  # of each iteration
+    loop_restart: int = 6  # on entering the innermost loop of a tile
+    tile_start: int = 20
+    scattered_store: float = 1.5  # for each lane
+    # What a load adds to a step, and a byte of a panel in L2 or beyond it: most of their cost is hidden.
+    load: float = 0.14
+    l2_byte: float = 0.004
+    far_byte: float = 0.02
+    line_pair_bytes: int = 128  # that each channel of an image keeps in L1
+    held_taps: float = 1.2  # factor: unrolled taps keep inputs in registers that the tile needs
+    tested_column: float = 0.3  # share, for each further column whose test cannot leave the tile
+    code_size: float = 8000  # multiply-adds in all versions of a tile that count as doubling its time
+    odd_symbolic_tile: float = 1.05  # factor: real sizes are often small multiples of four
+
+
+@dataclass(frozen=True)
+class GpuCosts:
+    """Rates are for each compute unit. All else is in instructions, or a factor, and was fitted on an H200."""
+
+    operations_per_second: float
+    bytes_per_second: float
+    busy_items: int  # that keep a compute unit occupied
+    fewest_channels: int = 16
+    # Of the shorter of arithmetic and memory time, the share that is not hidden, and what it gains when they are equal.
+    least_overlap_loss: float = 0.15
+    even_overlap_loss: float = 0.4
+    local_row_read: float = 1.2  # for each product, over the item's rows
+    barrier: int = 100
+    aligned_copy: int = 4  # of one element to local memory
+    unaligned_copy: int = 10
+    row_start: int = 48  # of each run along the depth
+    transposing_copy: int = 5
+    strided_copy: int = 8
+    stride_element: int = 6  # for each element of the stride
+    crowded_registers: int = 8192  # accumulators in a group, beyond which fewer groups fit a unit
+    crowding: float = 1.08
+    fused_taps: float = 1.05
+    uneven_warps: float = 1.08  # they do not spread evenly over four schedulers
+    start_per_accumulator: float = 1 / 8  # in terms: nothing hides a group's first loads and last stores
+    few_warps: float = 0.5  # share: few warps hide little latency
+    matrix_product: float = 0.2  # on tensor cores, and what reading their rows and columns adds
+    matrix_row_read: float = 0.3
+    matrix_column_read: float = 0.6
+
+
+NVIDIA = GpuCosts(2.4e11, 3e10, 256)  # measured on an H200
+# Not measured: a phone's nominal 128 lanes at 0.8 GHz in each of some eight units, which share 50 GB/s.
+OTHER_GPU = GpuCosts(1e11, 6e9, 256)
+# Not measured: a core that runs one work-group at a time, with eight operations for each byte of memory traffic.
+CPU_DEVICE = GpuCosts(4.8e10, 6e9, 1)

@@ -1,0 +1,1 @@
+"""What directives do: each stage gets real loops, a place, copies of its operands and the region it computes."""

@@ -1,0 +1,223 @@
+"""Apply directives to stages: each gets its loops, its place, and the part of its tensor that it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.dsl.editing import AnyStage, inline, redirect, simplify_stage, substitute_axes, substitute_reduction
+from tilewright.dsl.errors import ScheduleError, blame, suggest
+from tilewright.dsl.expr import Array, can_fail, reads
+from tilewright.dsl.index import Index, Var
+from tilewright.dsl.names import Names
+from tilewright.dsl.stages import Gather, Graph, Scatter, Stage
+from tilewright.runtime.targets import Target
+from tilewright.schedules import directives as d
+from tilewright.schedules.plan.arrays import Local
+from tilewright.schedules.plan.constants import as_image, with_aligned_rows
+from tilewright.schedules.plan.loops import Guard, Loops
+from tilewright.schedules.plan.packing import pack_by_loops, pack_with_padding, pad_reduction_tails, precompute
+from tilewright.schedules.plan.plans import Place, Plan, Prefetching
+from tilewright.schedules.plan.regions import Use, infer_window
+
+
+class Derived(NamedTuple):
+    """A stage that planning another has added: a copy of an operand."""
+
+    stage: Stage
+    place: Place | None
+
+
+class Planner:
+    """Consumers are planned before their producers, whose regions follow from them."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self.roots: list[Plan] = []  # the stages that are computed whole, last first
+        self.plans: dict[str, Plan] = {}
+        self.readers: dict[Array, list[Plan]] = {}
+        self.names = Names(array.name for array in graph.stage_of)
+        self.inlined: dict[Array, Gather] = {}
+        self._inlined_at: dict[Array, str | None] = {}
+
+    def inline(self, stage: Stage, directive: d.Inline) -> None:
+        """Before any stage is opened, producers first."""
+        self._check_movable(stage, "inline")
+        assert isinstance(stage, Gather)
+        if can_fail(*stage.expressions):
+            raise ScheduleError("cannot inline a stage that checks its data: some checks would be lost")
+        self.inlined.update(dict.fromkeys(stage.arrays, self._with_inlined(stage)))
+        self._inlined_at.update(dict.fromkeys(stage.arrays, directive.where))
+
+    def _check_movable(self, stage: Stage, action: str) -> None:
+        if self.graph.is_result(stage):
+            raise ScheduleError(f"cannot {action} a result of the op, which has to be stored whole")
+        if isinstance(stage, Scatter):
+            raise ScheduleError(f"cannot {action} a scatter, whose targets are known only as it runs")
+
+    def _with_inlined(self, stage: AnyStage) -> AnyStage:
+        for array in stage.producers:
+            if array in self.inlined:
+                stage = inline(self.inlined[array], stage)
+                if array in stage.producers:
+                    with blame(array.name, self._inlined_at[array]):
+                        raise ScheduleError("cannot inline it, as it is read at loaded indices")
+        return stage
+
+    def open(self, stage: Stage, place: Place | None = None, placing: d.ComputeAt | None = None) -> Plan:
+        """The stage with one loop for each axis, over the region that is needed at its place."""
+        with blame(stage.name, placing.where if placing else None):
+            if placing and not place:
+                self._check_movable(stage, "move")
+                place = self._place(placing.place)
+            return self._placed(stage, place) if place else Plan(stage, Loops.of(stage, self.graph.facts, {}))
+
+    def shape(self, plan: Plan, directives: Sequence[d.Directive]) -> list[Derived]:
+        """Finish an opened stage. Returns the copies that it now reads, which are to be planned next, last first."""
+        name, place = plan.stage.name, plan.place
+        for directive in directives:
+            with blame(name, directive.where):
+                plan.loops.apply(directive, self.target)
+                if isinstance(directive, d.ReduceAcross):
+                    plan.loops.reduce_across(directive.loop, place.around if place else None, self.target)
+        with blame(name, directives[-1].where if directives else None):
+            plan.loops.finish()
+            self._check_nesting(plan)
+        (place.host.attached if place else self.roots).append(plan)
+        self.plans.setdefault(name, plan)  # a scatter's fill comes later, under the same name
+        return self._express(plan, directives)
+
+    def _check_nesting(self, plan: Plan) -> None:
+        kinds = {loop.kind for loop in plan.loops.order}
+        around = {loop.kind for loop in plan.place.around} if plan.place else set()
+        if plan.place and kinds & {"group", "item"} or "parallel" in kinds & around:
+            raise ScheduleError("it is computed inside another stage's threads, so it cannot start threads of its own")
+
+    def _place(self, text: str) -> Place:
+        for name in sorted(self.plans, key=len, reverse=True):
+            if text.startswith(f"{name}."):
+                return _place_in(self.plans[name], text[len(name) + 1 :])
+        places = [f"{name}.{loop.name}" for name, plan in self.plans.items() for loop in plan.loops.order]
+        raise ScheduleError(f"cannot compute it at {text!r}, which is no loop of a consumer. {suggest(text, places)}")
+
+    def _placed(self, stage: Stage, place: Place) -> Plan:
+        around = place.around
+        facts = self.graph.facts.over(loop.axis for loop in around)
+        readers = [(array, reader) for array in stage.arrays for reader in self.readers.get(array, [])]
+        window = infer_window(stage, [use for array, reader in readers for use in _uses(array, reader, place)], facts)
+        loops = Loops.of(stage, facts, window.axes)
+        loops.guards += [Guard(cond) for cond in window.guards(loops.values)]
+        storage = {x: Local(x.name, window.shape, x.dtype, isinstance(x, Local)) for x in stage.arrays}
+        return Plan(stage, loops, place, window, storage)
+
+    def _express(self, plan: Plan, shaping: Sequence[d.Directive]) -> list[Derived]:
+        """Rewrite the stage in terms of its loops, reading through its packs."""
+        name, loops = plan.stage.name, plan.loops
+        sources = {array.name: array for array in [*self._with_inlined(plan.stage).producers, *plan.stage.producers]}
+        packs = [each for each in shaping if isinstance(each, d.Pack)]
+        copies = [copy for pack in packs if not pack.layout for copy in self._pack(plan, pack, sources)]
+        plan.stage = pad_reduction_tails(_in_loops(plan.stage, loops), loops)
+        copies += [copy for pack in packs if pack.layout for copy in self._pack(plan, pack, sources)]
+        plan.stage = simplify_stage(self._with_inlined(plan.stage), loops.facts)
+        for array in plan.stage.producers:
+            self.readers.setdefault(array, []).append(plan)
+        for each in shaping:
+            with blame(name, each.where):
+                if isinstance(each, d.Prefetch):
+                    plan.prefetches.append(_prefetching(plan, each, {**sources, name: plan.stage.array}))
+                self._cooperate(plan, each, sources)
+        return copies
+
+    def _pack(self, plan: Plan, pack: d.Pack, sources: dict[str, Array]) -> list[Derived]:
+        """Make the stage read through copies, which take the tensor's name in `sources`. Returns those left to plan."""
+        stage, loops = plan.stage, plan.loops
+        with blame(stage.name, pack.where):
+            if pack.tensor not in sources:
+                raise ScheduleError(f"it reads no tensor {pack.tensor!r}. {suggest(pack.tensor, sources)}")
+            array = sources[pack.tensor]
+            if array not in stage.producers:
+                stage = simplify_stage(self._with_inlined(stage), loops.facts)
+            place = _place_in(plan, pack.at) if pack.at else plan.place
+            if pack.layout:
+                fixed = loops.order[: loops.order.index(place.loop) + 1] if pack.at and place else []
+                plan.stage, copies = pack_by_loops(stage, loops, array, pack, fixed, self.names.fresh)
+            else:
+                outer = plan.place.around if plan.place else []
+                plan.stage, copies = pack_with_padding(stage, loops, array, pack, outer, self.names.fresh)
+            left: list[Derived] = []
+            for copy in map(self._with_inlined, copies):
+                constant = precompute(copy)
+                if constant and pack.layout and self.target.can.work_groups:
+                    constant = with_aligned_rows(constant, copy, loops)
+                if pack.image:
+                    constant = as_image(constant, self.target)
+                if constant:
+                    plan.stage = redirect(plan.stage, {copy.array: constant})
+                else:
+                    left.append(Derived(copy, place))
+                sources[pack.tensor] = constant or copy.array
+        return left
+
+    def _cooperate(self, plan: Plan, directive: d.Directive, sources: dict[str, Array]) -> None:
+        if not isinstance(directive, d.Share | d.TensorCores):
+            return
+        if not self.target.can.work_groups or plan.place:
+            raise ScheduleError("only a stage that has OpenCL work-groups of its own can use local memory; try pack")
+        loop = _place_in(plan, directive.at).loop
+        if isinstance(directive, d.TensorCores):
+            plan.tensor_cores = directive
+            return
+        if sources.get(directive.tensor) not in plan.stage.producers:
+            raise ScheduleError(f"it reads no tensor {directive.tensor!r}. {suggest(directive.tensor, sources)}")
+        if any(share.tensor == directive.tensor for _, _, share in plan.shares):
+            raise ScheduleError(f"{directive.tensor} is already shared")
+        launched = [each for each in plan.loops.order if each.kind in ("group", "item")]
+        plan.shares.append((sources[directive.tensor], launched[-1] if loop in launched else loop, directive))
+
+
+def _prefetching(plan: Plan, prefetch: d.Prefetch, arrays: dict[str, Array]) -> Prefetching:
+    if prefetch.tensor not in arrays:
+        raise ScheduleError(f"it touches no tensor {prefetch.tensor!r}. {suggest(prefetch.tensor, arrays)}")
+    at, ahead = _place_in(plan, prefetch.at).loop, plan.loops.find(prefetch.ahead or prefetch.at)
+    if plan.loops.order.index(ahead) > plan.loops.order.index(at):
+        raise ScheduleError(f"`ahead` is {at.name!r} or a loop around it, and {ahead.name!r} lies inside")
+    return Prefetching(arrays[prefetch.tensor], at, ahead, prefetch.distance)
+
+
+def _place_in(host: Plan, name: str) -> Place:
+    loop = host.loops.find(name)
+    following = host.loops.order[host.loops.order.index(loop) + 1 :]
+    if loop.kind == "vector":
+        raise ScheduleError(f"nothing can be computed inside the vector loop {name!r}: pick a loop around it")
+    if loop.kind in ("parallel", "group", "item") and following and following[0].kind == loop.kind:
+        raise ScheduleError(f"{name!r} and {following[0].name!r} run in parallel as one: pick the innermost of them")
+    return Place(host, loop)
+
+
+def _in_loops(stage: Stage, loops: Loops) -> Stage:
+    """The stage with its loops as its axes."""
+    own = [loop.axis for loop in loops.order if not (loop.reduces and stage.reduction)]
+    if stage.reduction:
+        reducing = [loop.axis for loop in loops.order if loop.reduces]
+        stage = replace(stage, reduction=substitute_reduction(stage.reduction, reducing, loops.values))
+    return simplify_stage(substitute_axes(stage, own, loops.values), loops.facts)
+
+
+def _uses(array: Array, reader: Plan, place: Place) -> list[Use]:
+    """The reads of `array` by `reader`, each with the loops that run during one iteration of `place`."""
+    around = (reader.place.around if reader.place else []) + reader.loops.order
+    stage, host = reader.stage, place.host.loops.order
+    outside = place.loop not in around
+    if reader is place.host and stage.reduction and any(loop.reduces for loop in host[: host.index(place.loop) + 1]):
+        outside |= any(
+            read.array is array for read in reads(*stage.epilogue, *stage.reduction.init, *stage.reduction.parameters)
+        )
+    if outside:
+        raise ScheduleError(
+            f"cannot compute it inside {place.host.stage.name}.{place.loop.name}: {stage.name} also reads it "
+            "outside that loop. Pick a loop around all of its reads."
+        )
+    inner: dict[Var, Index] = {loop.var: loop.extent for loop in around[around.index(place.loop) + 1 :]}
+    inner |= dict(stage.nested_axes)
+    return [Use(read, inner) for read in stage.reads if read.array is array]
