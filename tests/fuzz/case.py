@@ -1,5 +1,7 @@
 """One op with its tensors, schedule and target; how to draw one, and how to judge the kernel."""
 
+import os
+import pickle
 import textwrap
 import traceback
 from contextlib import ExitStack, contextmanager
@@ -13,7 +15,7 @@ from tests.fuzz.arrays import Guarded, random_values
 from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
-from tilewright.codegen.lower import storage
+from tilewright.codegen.lower import accumulation, storage
 from tilewright.compiler import compile_program, graph_of
 from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
@@ -74,7 +76,7 @@ def traced(case):
         arguments.append(tw.const(values) if constant else tw.spec(shape, dtype))
         inputs += [] if constant else [values]
     try:
-        return program_of(tw.op(names["fuzzed"]), *arguments), inputs
+        return program_of(tw.op(names["fuzzed"]), *pickle.loads(pickle.dumps(arguments))), inputs
     except tw.Error as error:
         if error.__cause__ and traceback.extract_tb(error.__cause__.__traceback__)[-1].filename != "<string>":
             raise  # a Python error inside the tracer, rather than in the op
@@ -83,17 +85,19 @@ def traced(case):
 
 @contextmanager
 def scaled_down(case):
-    """For odd seeds, tiny programs get what only large ones would: threads, and buffers too big for the stack."""
+    """Every pass is verified. For odd seeds, tiny programs get threads, sums in blocks and buffers off the stack."""
     with ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(os.environ, TILEWRIGHT_PASSES="verify"))
         if case.seed % 2:
             patches.enter_context(mock.patch.multiple(storage, _CPU_STACK_BYTES=64, _GPU_PRIVATE_BYTES=64))
             patches.enter_context(mock.patch.object(common, "_THREAD_CYCLES", 0))
+            patches.enter_context(mock.patch.object(accumulation, "MOST_ROUNDINGS", (16, 24, 40)[case.seed % 3]))
         yield
 
 
-def draw_op(random, target):
+def draw_op(random, target, large=False):
     longest = random.choice(LONGEST_SOURCES)
-    while len((op := random_op(random))[0]) > longest:
+    while len((op := random_op(random, large))[0]) > longest:
         pass
     return Case(*op, "", target, random.randrange(1000), random.randrange(8) == 7)
 
@@ -105,7 +109,7 @@ def draw_schedule(random, case):
     draw = sketch_schedule if scheduler == "sketches" else directive_schedule
     program = traced(case)[0]
     try:
-        graph_of(program, {})
+        graph_of(program, case.hardware, {})
     except tw.Error:  # perhaps rightly, for its constants: `check` will tell
         return case
     with scaled_down(case):
@@ -150,6 +154,9 @@ def check(case, on_compiled=lambda: None):
         if expected is None and not isinstance(error, ScheduleError):  # constants are checked when compiling
             raise Invalid(str(error)) from None
         raise
+    if case.seed % 4 == 0 and case.hardware is resolve_target(case.target):
+        with scaled_down(case):
+            kernel = pickle.loads(pickle.dumps(kernel))
     prepare(kernel)
     on_compiled()
     rng = np.random.default_rng(case.seed)

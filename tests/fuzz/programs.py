@@ -12,6 +12,7 @@ INTEGERS = ["int32", "int32", "uint8", "int8", "int16", "uint16", "uint32", "int
 EXTENTS = [2, 1, 3, 3, 4, 5, 7, 8, 8, 11, 13, 16, 17, 24, 31, 37]
 TAPS = [2, 1, 3, 3, 4, 5, 7, 9, 16, 19]
 MOST_POINTS = 6000
+LARGE_EXTENTS, LARGE_TAPS, LARGE_POINTS = [200, 480, 1080, 1921, 4099], [199, 577, 4608, 20011, 1000003], 3_000_000
 
 
 class Size(NamedTuple):
@@ -52,8 +53,9 @@ def function(axes, body):
 
 
 class Writer:
-    def __init__(self, random):
-        self.random, self.pick = random, random.choice
+    def __init__(self, random, large):
+        self.random, self.pick, self.large = random, random.choice, large
+        self.most_points = LARGE_POINTS if large else MOST_POINTS
         self.lines, self.tensors, self.arguments, self.sizes = [], [], [], {}
         self.symbolic = self.chance(0.3)
         self.stages_left = self.pick([0, 1, 1, 2, 3])
@@ -78,6 +80,8 @@ class Writer:
         return Size(name, value)
 
     def size(self, choices, room):
+        if self.large and self.chance(0.7):
+            choices = LARGE_TAPS if choices is TAPS else LARGE_EXTENTS
         value = 0 if self.chance(0.03) else self.pick([n for n in choices if n <= room] or [1])
         if not (self.symbolic and self.chance(0.5)):
             return fixed(value)
@@ -96,7 +100,7 @@ class Writer:
     def axes(self, prefix, count, choices, around=()):
         axes = []
         for _ in range(count):
-            room = MOST_POINTS // math.prod(max(axis.extent.value, 1) for axis in [*around, *axes])
+            room = self.most_points // math.prod(max(axis.extent.value, 1) for axis in [*around, *axes])
             axes.append(Axis(self.name(prefix), self.size(choices, room)))
         return axes
 
@@ -232,7 +236,7 @@ class Writer:
                 size = self.derived(f"{size.text} - {before + after}", size.value - before - after, [size])
             indices.append(index)
             shape.append(size)
-        if math.prod(size.value for size in shape) > 8 * MOST_POINTS:
+        if math.prod(size.value for size in shape) > 8 * self.most_points:
             shape, padded = [fixed(min(size.value, 5)) for size in shape], True
         name = self.tensor(shape, dtype, depth).name
         return self.get(name, indices, dtype) if padded else f"{name}[{listed(indices)}]"
@@ -369,7 +373,7 @@ class Writer:
             at.append(self.position(over) if self.chance(0.2) else f"{index} - {crop}" if crop else index)
             reached.append(self.derived(f"{size.text} - {2 * crop}", size.value - 2 * crop, [size]))
         if shape is None:
-            small = math.prod(size.value for size in reached) < 8 * MOST_POINTS
+            small = math.prod(size.value for size in reached) < 8 * self.most_points
             shape = reached if small else [fixed(7)] * len(reached)
         combine = self.pick(["add", "add", "add", "max", "min", "set", "set"])
         if combine == "add" and self.chance(0.6):
@@ -386,9 +390,9 @@ class Writer:
         return shape, f"tw.scatter({', '.join(parts + options)}"
 
 
-def random_op(random):
+def random_op(random, large=False):
     """The source of a function `fuzzed`; its tensors, as (shape, dtype, whether constant); and the sizes to run."""
-    writer = Writer(random)
+    writer = Writer(random, large)
     results = [writer.stage(None, writer.usual).name]
     if writer.chance(0.1):
         earlier = [tensor.name for tensor in writer.tensors[:-1] if tensor.name.startswith("s")]

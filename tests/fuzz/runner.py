@@ -80,13 +80,13 @@ def judge(case):
     return check(case, on_compiled=lambda: signal.setitimer(signal.ITIMER_VIRTUAL, 0))
 
 
-def unscheduled(number, targets):
+def unscheduled(number, targets, large):
     draws = random.Random(number)
-    return draws, draw_op(draws, draws.choice(targets))
+    return draws, draw_op(draws, draws.choice(targets), large)
 
 
-def draw(number, targets):
-    return draw_schedule(*unscheduled(number, targets))
+def draw(number, targets, large):
+    return draw_schedule(*unscheduled(number, targets, large))
 
 
 class Campaign:
@@ -104,8 +104,8 @@ class Campaign:
             if time.monotonic() > self.deadline:
                 break
             number = next(self.numbers)
-            outcome, result = worker.run(draw, number, options.target)
-            case = result if outcome == "passed" else unscheduled(number, options.target)[1]
+            outcome, result = worker.run(draw, number, options.target, options.large)
+            case = result if outcome == "passed" else unscheduled(number, options.target, options.large)[1]
             if outcome == "passed":
                 outcome, result = worker.run(judge, case)
             if outcome == "passed":
@@ -138,6 +138,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
     parser.add_argument("--programs", type=int, default=1000, help="how many must compile and be right")
     parser.add_argument("--target", nargs="+", default=["cpu"], help="each program takes one of these")
+    parser.add_argument("--large", action="store_true", help="image-sized extents and long reductions")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="programs at once")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
