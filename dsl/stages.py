@@ -16,7 +16,7 @@ from tilewright.dsl.index import Cond, Index, fresh_var
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.tensors import Compute, Constant, Input, Scattered, topological
 
-Precision: TypeAlias = Literal["exact", "tf32"]
+Precision: TypeAlias = Literal["exact", "tf32", "fast"]
 
 
 @dataclass(eq=False)

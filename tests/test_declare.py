@@ -37,7 +37,7 @@ def test_reserved_parameter_names(name):
         (lambda: tw.compile(blur, "image.png"), "x must be an array"),
         (lambda: tw.compile(tw.op(lambda x: None), ROW), "returns a tensor"),
         (lambda: tw.compile(tw.op(lambda x: x), ROW, target="cuda"), "cuda"),
-        (lambda: tw.compile(tw.op(lambda x: x), ROW, precision="fast"), "exact, tf32"),
+        (lambda: tw.compile(tw.op(lambda x: x), ROW, precision="half"), "exact, tf32, fast"),
         (lambda: blur(ROW), "pass it to tw.compile"),
         (lambda: tw.compute((2,), lambda i: i), "inside a function decorated with @tw.op"),
     ],

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import tilewright
 from tilewright.dsl.errors import Error, suggest, user_line
@@ -32,9 +32,10 @@ def check_options(options: Mapping[str, Any] | None) -> None:
 
 
 def as_precision(given: str | None) -> Precision:
-    if given not in (None, "exact", "tf32"):
-        raise Error(f"unknown precision {given!r}. {suggest(given, ('exact', 'tf32'))}", user_line())
-    return "tf32" if given == "tf32" else "exact"
+    known: tuple[Precision, ...] = get_args(Precision)
+    if given is not None and given not in known:
+        raise Error(f"unknown precision {given!r}. {suggest(given, known)}", user_line())
+    return known[known.index(given or "exact")]
 
 
 def compile_traced(program: Program, target: Target, schedule: lookup.ScheduleArgument, precision: Precision) -> Kernel:

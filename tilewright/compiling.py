@@ -24,7 +24,8 @@ def compile(
 ) -> Kernel:
     """Build a kernel for `op`. Each tensor is a `tw.spec`, an example array, a `tw.const`, or None if optional.
 
-    `schedule` is a file or a `tw.Schedule`. `precision="tf32"` lets float32 products use a GPU's tensor cores.
+    `schedule` is a file or a `tw.Schedule`. `precision="tf32"` lets float32 products use a GPU's tensor cores, and
+    `precision="fast"` allows algebraic rewrites such as Winograd's.
     """
     check_options(options)
     program = program_of(op, *tensors, **attributes)

@@ -26,7 +26,7 @@ TargetName = Annotated[
     Option("--target", metavar="NAME", help="cpu (the default), opencl, or another of `tilewright targets`."),
 ]
 ScheduleFile = Annotated[Path | None, Option("--schedule", metavar="FILE", help="A schedule file.")]
-Precision = Annotated[str | None, Option("--precision", metavar="NAME", help="exact (the default) or tf32.")]
+Precision = Annotated[str | None, Option("--precision", metavar="NAME", help="exact (the default), fast or tf32.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
