@@ -14,6 +14,7 @@ from typing import Any
 import tilewright as tw
 from benchmarks import cpu, peers, report
 from benchmarks.generator import generated_rows
+from benchmarks.tasks import harness
 from benchmarks.timing import keep_freed_memory
 from benchmarks.workloads import Row, call_of, data_of, listed_rows
 from tilewright.dsl.errors import suggest
@@ -27,6 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument("--rows", metavar="NAME,...", help="these rows; a name may be cut short, as in deconv or g07")
     chosen.add_argument("--set", choices=("core", "deconv", "general", "generated"), help="default: core and general")
+    chosen.add_argument(
+        "--tasks", nargs="?", const="", metavar="NAME,...", help="users' kernels: all, or by name or set"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the generated layers")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--no-peers", action="store_true", help="time Tilewright alone")
@@ -80,6 +84,9 @@ def _compare(rows: list[Row], effort: cpu.Effort, with_peers: bool, results: dic
         for remark in report.remarks(result):
             print(remark)
     results["summary"] = report.summary(results["rows"])
+
+
+def _conclude(results: dict[str, Any]) -> None:
     for name, each in results["summary"].items():
         worst = f"worst {each['worst']:.2f}x ({each['worst_row']})"
         print(f"{name}: geometric mean {each['geometric_mean']:.2f}x over {each['rows']} rows, {worst}")
@@ -88,6 +95,9 @@ def _compare(rows: list[Row], effort: cpu.Effort, with_peers: bool, results: dic
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    for_layers = arguments.gpu or arguments.tune or arguments.extras or arguments.chart or arguments.no_peers
+    if arguments.tasks is not None and for_layers:
+        raise tw.Error("--tasks goes only with --quick and --json")
     rows = _select(arguments)
     if arguments.gpu:
         from benchmarks import gpu
@@ -108,8 +118,12 @@ def _run(arguments: argparse.Namespace) -> int:
 
         for line in extras.lines(rows, effort, results):
             print(line, flush=True)
+    elif arguments.tasks is not None:
+        harness.compare(harness.select(arguments.tasks.replace(",", " ").split()), effort, results)
+        _conclude(results)
     else:
         _compare(rows, effort, bool(versions), results)
+        _conclude(results)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     if arguments.chart and versions:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks import peers
 from benchmarks.peers import Contender
-from benchmarks.timing import alternate
+from benchmarks.timing import Timing, alternate
 from benchmarks.workloads import Array, Call, Row, agrees, aligned, call_of, data_of, from_layout
 from tilewright.runtime.kernel import artifact_of
 from tilewright.runtime.support import thread_count
 from tilewright.runtime.target_names import resolve_target
 from tilewright.tuning.roofline import copy_rate, fma_rate
+
+Key = tuple[str, str]  # a library and its variant
+Timings = dict[Key, Timing]
 
 OURS = "Tilewright"
 # A library's variant that is this much slower than its best one in the first round is not timed again.
@@ -46,6 +50,18 @@ def _limit(row: Row, threads: int) -> dict[str, float]:
     return {"fma_flops_per_second": flops, "copy_bytes_per_second": copied, "seconds": seconds}
 
 
+def time_the_hopeful(runs: Mapping[Key, Callable[[], object]], effort: Effort) -> tuple[Timings, Timings]:
+    """The timings of the variants that may be their library's best, and those of all."""
+    first = alternate(runs, 1, effort.seconds)
+    hopeful = {
+        key: run
+        for key, run in runs.items()
+        if first[key].seconds <= _HOPELESS * min(each.seconds for other, each in first.items() if other[0] == key[0])
+    }
+    final = alternate(hopeful, effort.rounds, effort.seconds)
+    return final, first | final
+
+
 def measure(row: Row, effort: Effort, with_peers: bool) -> dict[str, Any]:
     data, threads = data_of(row), thread_count()
     entrants: list[Contender] = []
@@ -69,12 +85,7 @@ def measure(row: Row, effort: Effort, with_peers: bool) -> dict[str, Any]:
             raise AssertionError(f"the {variant} kernel's result differs from the reference")
         else:
             wrong.append(f"{library} {variant}")
-    timings = alternate(runs, 1, effort.seconds)
-    for (library, variant), timing in timings.items():
-        if timing.seconds > _HOPELESS * min(each.seconds for key, each in timings.items() if key[0] == library):
-            del runs[library, variant]
-    final = alternate(runs, effort.rounds, effort.seconds)
-    timings.update(final)
+    final, timings = time_the_hopeful(runs, effort)
 
     best: dict[str, dict[str, Any]] = {}
     for (library, variant), timing in sorted(final.items(), key=lambda item: item[1]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,15 @@ _COLUMNS = {"Row": -24, "Ours, ms": 8, "Layout": -6, "Rate": 12, "Of limit": 8, 
 _MANY_FAULTS = 50
 
 
-def _line(cells: Iterable[str]) -> str:
-    padded = (cell.rjust(n) if n > 0 else cell.ljust(-n) for cell, n in zip(cells, _COLUMNS.values(), strict=True))
+def line(cells: Iterable[str], columns: Mapping[str, int] = _COLUMNS) -> str:
+    """A column's width is negative if it is aligned to the left."""
+    padded = (cell.rjust(n) if n > 0 else cell.ljust(-n) for cell, n in zip(cells, columns.values(), strict=True))
     return f"| {' | '.join(padded)} |"
 
 
-def header() -> str:
-    rules = ("-" * (n - 1) + ":" if n > 0 else "-" * -n for n in _COLUMNS.values())
-    return f"{_line(_COLUMNS)}\n{_line(rules)}"
+def header(columns: Mapping[str, int] = _COLUMNS) -> str:
+    rules = ("-" * (n - 1) + ":" if n > 0 else "-" * -n for n in columns.values())
+    return f"{line(columns, columns)}\n{line(rules, columns)}"
 
 
 def table_line(result: Result) -> str:
@@ -29,7 +30,7 @@ def table_line(result: Result) -> str:
     arithmetic = result["bytes"] / limit["copy_bytes_per_second"] < limit["seconds"]
     amount, unit = (result["flops"], "GFLOP/s") if arithmetic else (result["bytes"], "GB/s")
     peers = (f"{result['peers'][name]['seconds'] * 1e3:.3f}" if name in result["peers"] else "" for name in _PEERS)
-    return _line(
+    return line(
         [
             result["name"],
             f"{ours['seconds'] * 1e3:.3f}",
@@ -50,24 +51,21 @@ def remarks(result: Result) -> list[str]:
     return [f"{result['name']}: {remark}" for remark in found]
 
 
+def mean_and_worst(ratios: Mapping[str, float]) -> dict[str, Any]:
+    worst = min(ratios, key=ratios.__getitem__)
+    mean = statistics.geometric_mean(ratios.values())
+    return {"rows": len(ratios), "geometric_mean": mean, "worst": ratios[worst], "worst_row": worst}
+
+
 def summary(results: Sequence[Result]) -> dict[str, dict[str, Any]]:
     """For each set of rows, the geometric mean and the worst of our ratios to the fastest peer."""
-    sets: dict[str, list[Result]] = {}
+    sets: dict[str, dict[str, float]] = {}
     for result in results:
         row = result["row"]
         for name in [row["set"], *["deconv"] * (row["set"] == "core" and row["op"] == "deconv2d")]:
             if result["ratio"]:
-                sets.setdefault(name, []).append(result)
-    return {
-        name: {
-            "rows": len(members),
-            "geometric_mean": statistics.geometric_mean(member["ratio"] for member in members),
-            "worst": worst["ratio"],
-            "worst_row": worst["name"],
-        }
-        for name, members in sets.items()
-        for worst in [min(members, key=lambda member: member["ratio"])]
-    }
+                sets.setdefault(name, {})[result["name"]] = result["ratio"]
+    return {name: mean_and_worst(ratios) for name, ratios in sets.items()}
 
 
 def write_chart(results: Sequence[Result], title: str, path: Path) -> None:

@@ -1,0 +1,1 @@
+"""Kernels as users first write them, untuned, each beside its peers. Each set is a module with a list `TASKS`."""

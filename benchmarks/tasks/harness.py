@@ -1,0 +1,122 @@
+"""Checking and timing the tasks, on one thread and on all."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import tilewright as tw
+from benchmarks import report
+from benchmarks.cpu import OURS, Effort, time_the_hopeful
+from benchmarks.tasks.task import Builder, Task
+from benchmarks.workloads import Array, agrees, aligned
+from tilewright.dsl.errors import suggest
+from tilewright.runtime.support import thread_count
+
+# The modules of this package that list tasks. Each set has a mean of its own.
+SETS = ("tensor", "quantised")
+_COLUMNS = {"Task": -26, "Threads": 7, "Compile, s": 10, "Ours, ms": 9, "Peer, ms": 9, "Fastest peer": -28, "Ratio": 6}
+
+
+class Listed(NamedTuple):
+    name: str
+    set: str
+    build: Builder
+
+
+def listed_tasks() -> Iterator[Listed]:
+    for name in SETS:
+        try:
+            module = importlib.import_module(f"benchmarks.tasks.{name}")
+        except ModuleNotFoundError as missing:
+            print(f"The {name} tasks need {missing.name}. It comes with: pip install -e '.[bench]'", file=sys.stderr)
+            continue
+        yield from (Listed(build.__name__, name, build) for build in module.TASKS)
+
+
+def select(names: Sequence[str]) -> list[Listed]:
+    """The tasks and sets with these names; a name that is neither may be the start of some. None means all."""
+    tasks = list(listed_tasks())
+    chosen = []
+    for name in names:
+        exact = [task for task in tasks if name in (task.name, task.set)]
+        found = exact or [task for task in tasks if task.name.startswith(name)]
+        if not found:
+            raise tw.Error(f"there is no task {name!r}. {suggest(name, [task.name for task in tasks])}")
+        chosen += found
+    return [task for task in tasks if task in chosen or not names]
+
+
+def _is_close(got: Any, want: Array, tolerance: float) -> bool:
+    """Peers may have a batch axis that the task has not."""
+    got, want = np.squeeze(np.asarray(got)), np.squeeze(want)
+    if got.dtype.kind == "f":
+        return agrees(got, want, tolerance)
+    return got.shape == want.shape and bool(np.abs(got.astype(np.int64) - want).max() <= tolerance)
+
+
+def measure(task: Task, threads: int, effort: Effort) -> dict[str, Any]:
+    inputs = [aligned(tensor) for tensor in task.tensors if isinstance(tensor, np.ndarray)]
+    # A kernel keeps the number of threads that it was loaded with.
+    with mock.patch.dict(os.environ, TILEWRIGHT_NUM_THREADS=str(threads)):
+        start = time.perf_counter()
+        kernel = tw.compile(task.op, *(task.specs or task.tensors), **task.attributes)
+        compile_seconds = time.perf_counter() - start
+        out = aligned(kernel(*inputs))
+    want = np.array(np.asarray((task.truth or next(iter(task.peers.values())))()))
+    if not _is_close(out, want, task.tolerance):
+        raise AssertionError("the kernel's result differs from its peer's")
+    wrong = [name for name, run in task.peers.items() if not _is_close(run(), want, task.tolerance)]
+    runs = {("peer", name): run for name, run in task.peers.items() if name not in wrong}
+    runs[OURS, ""] = functools.partial(kernel, *inputs, out=out)
+    with threadpool_limits(threads, "blas"):
+        final, timings = time_the_hopeful(runs, effort)
+    ours = final.pop((OURS, "")).seconds
+    fastest = min(final, key=final.__getitem__)
+    return {
+        "threads": threads,
+        "compile_seconds": compile_seconds,
+        "seconds": ours,
+        "peers": {name: timing.seconds for (side, name), timing in timings.items() if side != OURS},
+        "fastest_peer": fastest[1],
+        "ratio": final[fastest].seconds / ours,
+        "wrong_peers": wrong,
+    }
+
+
+def _table_line(result: dict[str, Any]) -> str:
+    peer = result["fastest_peer"]
+    times = (f"{seconds * 1e3:.3f}" for seconds in (result["seconds"], result["peers"][peer]))
+    cells = [result["name"], str(result["threads"]), f"{result['compile_seconds']:.1f}", *times, peer]
+    return report.line([*cells, f"{result['ratio']:.2f}x"], _COLUMNS)
+
+
+def compare(tasks: Sequence[Listed], effort: Effort, results: dict[str, Any]) -> None:
+    print(report.header(_COLUMNS), flush=True)
+    results.update(rows=[], failed=[])
+    sets: dict[str, dict[str, float]] = {}
+    for name, set_name, build in tasks:
+        try:
+            for threads in sorted({1, thread_count()}):
+                result = {"name": name, "set": set_name, **measure(build(threads), threads, effort)}
+                results["rows"].append(result)
+                sets.setdefault(f"{set_name}, {threads} thread{'s' if threads > 1 else ''}", {})[name] = result["ratio"]
+                print(_table_line(result), flush=True)
+        except Exception:  # the other tasks are still worth having; the exit status tells
+            results["failed"].append(name)
+            print(f"{name} failed:\n{traceback.format_exc(-4)}", file=sys.stderr, flush=True)
+    print("\nRatio is the fastest peer's time over ours.")
+    for result in results["rows"]:
+        for peer in result["wrong_peers"]:
+            print(f"{result['name']}: {peer} gave other values and was not timed")
+    results["summary"] = {name: report.mean_and_worst(ratios) for name, ratios in sets.items()}
