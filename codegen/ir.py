@@ -33,6 +33,7 @@ from tilewright.dsl.dtypes import DType
 from tilewright.dsl.expr import Call, Select, const, constant_value
 from tilewright.dsl.index import Index, Var
 from tilewright.dsl.nodes import Expr
+from tilewright.runtime.artifact import InPlace
 
 _T = TypeVar("_T")
 
@@ -222,6 +223,7 @@ class Module:
     worker_scratch: Index
     temporaries: tuple[Index, ...]  # OpenCL: bytes of each scratch buffer
     first_constant: int = 0  # its position among the call's buffers
+    in_place: tuple[InPlace, ...] = ()
 
 
 def statements(block: Block) -> Iterator[Statement]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.codegen.in_place import copied_input, may_leave_most, reading_first
 from tilewright.dsl.analysis import Analysis
 from tilewright.dsl.conditions import all_of
 from tilewright.dsl.editing import simplify_stage
@@ -24,21 +25,35 @@ def normalise(program: Program, precision: Precision = "exact") -> Graph:
     names = Names(array.name for array in declared)
     stages: list[Stage] = []
     for stage in stages_as_written(program.outputs):
-        if isinstance(stage, Scatter):
-            stage = invert(stage, facts) or _with_accurate_sums(stage, names)
-        stages.append(simplify_stage(stage, facts))
+        parts = _as_it_runs(stage, program, facts, names) if isinstance(stage, Scatter) else [stage]
+        stages += [simplify_stage(part, facts) for part in parts]
     return Graph(program.inputs, program.outputs, tuple(stages), facts, precision, declared)
 
 
-def _with_accurate_sums(stage: Scatter, names: Names) -> Scatter:
-    """The terms of one element come in no blocks, so where they may be many, a second array keeps what they lost.
+def _as_it_runs(stage: Scatter, program: Program, facts: Facts, names: Names) -> list[Stage]:
+    """A gather visits every element, which an update in place must not."""
+    source = copied_input(stage, program.outputs)
+    stays = source and may_leave_most(stage, facts)
+    if not stays and (gather := invert(stage, facts)):
+        return [gather]
+    if source is None:
+        return [_with_accurate_sums(stage, names)]
+    if _has_long_sums(stage):
+        return [invert(stage, facts) or _with_accurate_sums(stage, names)]
+    return reading_first(stage, source, names)
 
-    Targets that are loaded go without: that would double the traffic of every histogram and embedding gradient.
-    """
+
+def _has_long_sums(stage: Scatter) -> bool:
+    """Loaded targets are exempt: a second array would double the traffic of every histogram and embedding gradient."""
     apart = Analysis(stage).independent
     meeting = product(extent for var, extent in stage.axes if var not in apart).constant
     is_short = meeting is not None and meeting <= MOST_ROUNDINGS
-    if is_short or not float_sums(stage.reducer) or not all(isinstance(position, Index) for position in stage.at):
+    return not is_short and bool(float_sums(stage.reducer)) and all(isinstance(each, Index) for each in stage.at)
+
+
+def _with_accurate_sums(stage: Scatter, names: Names) -> Scatter:
+    """The terms of one element come in no blocks, so where they may be many, a second array keeps what they lost."""
+    if not _has_long_sums(stage):
         return stage
     reducer = compensated(stage.reducer)
     arrays = stage.array, Array(names.fresh(f"{stage.name}_excess"), stage.array.shape, stage.array.dtype)

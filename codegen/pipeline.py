@@ -219,7 +219,8 @@ def build(work: Work, origin: str) -> Artifact:
         built = code
     sources = {"axes": print_axes(work.graph), "bounds": BOUNDS.text(work), "loops": LOOPS.text(work)}
     data = tuple(constant.data for constant in lowered.constants)
-    return Artifact(signature_of(work.program), built, data, lowered.failures, SCHEDULE.text(work), origin, sources)
+    signature, schedule = signature_of(work.program), SCHEDULE.text(work)
+    return Artifact(signature, built, data, lowered.failures, schedule, origin, sources, module.in_place)
 
 
 def print_ir(work: Work) -> str:

@@ -44,7 +44,8 @@ def check_reads(stage: Array, sizes: Facts) -> None:
     if not isinstance(stage, Compute | Scattered):
         return
     axes = stage.axes if isinstance(stage, Compute) else stage.over
-    roots = expressions(stage)
+    # A scatter's `init` is at most one read, and tracing has required its shape.
+    roots = expressions(stage) if isinstance(stage, Compute) else (stage.value, stage.where, *stage.at)
     nodes = list(walk(*roots))
     every_axis = {axis.var: axis for node in nodes if isinstance(node, Reduce) for axis in node.axes}
     free = {var for root in roots for var in root.variables if not var.is_size} - {axis.var for axis in axes}

@@ -100,6 +100,13 @@ def _own_axes(array: Array, names: Sequence[str]) -> Axes:
     return tuple(Axis(fresh_var(name), extent) for name, extent in zip(names, array.shape, strict=True))
 
 
+def _start_at_targets(stage: Scattered) -> Expr:
+    """`init` where each point lands. A target may be loaded, and so cannot take the place of an axis."""
+    if not stage.cells:
+        return stage.init
+    return Read(_compute(stage.cells, stage.init, "start"), stage.at)
+
+
 class _Backward:
     def __init__(self, sources: Sequence[Array]) -> None:
         self.varies = set(sources)
@@ -136,7 +143,7 @@ class _Backward:
             return
         gradient = self._gradient(stage)
         if isinstance(stage, Scattered):
-            self._scatter(stage, gradient(stage.at))
+            self._scatter(stage, gradient)
         elif isinstance(stage, Compute):
             body, here = stage.body, gradient(_point(stage.axes))
             match body:
@@ -206,24 +213,34 @@ class _Backward:
         zeros = _stored(counted, scope, guard, "zeros")
         return or_zero(call("eq", zeros, cast(is_zero, INT64)), call("div", nonzero, factor))
 
-    def _scatter(self, stage: Scattered, gradient: Expr) -> None:
+    def _scatter(self, stage: Scattered, gradient_at: Callable[[Sequence[Expr]], Expr]) -> None:
+        gradient, cell = gradient_at(stage.at), _point(stage.cells)
+        init_varies = stage.init in varying(stage.init, self.varies)
         guard = then_also(stage.where, in_range(list(zip(stage.at, stage.shape, strict=True))))
         operation = stage.reducer.operation()
         if operation == "add":
             stage.value = self._expression(stage.value, gradient, stage.over, guard)
+            if init_varies:
+                self._expression(stage.init, gradient_at(cell), stage.cells, TRUE)
             return
         position, value, competes = _position(stage.over), stage.value, guard
         if operation:
             if not isinstance(value, Read):  # computed twice, it might round differently and match nothing
                 stage.value = _stored(value, stage.over, guard, "candidates")
-            ordered = (stage.init, stage.value) if operation == "maximum" else (stage.value, stage.init)
+            start = _start_at_targets(stage)
+            ordered = (start, stage.value) if operation == "maximum" else (stage.value, start)
             ties = call("and", call("eq", stage.value, Read(stage, stage.at)), call("lt", *ordered))
-            competes = then_also(guard, call("or", ties, call("ne", stage.value, stage.value)))
+            is_nan = call("ne", stage.value, stage.value)
+            if stage.cells:  # a NaN in `init` came first
+                is_nan = call("and", is_nan, call("eq", start, start))
+            competes = then_also(guard, call("or", ties, is_nan))
         over, (label, competes, *at) = _renamed(stage.over, position, competes, *stage.at)
         pick = (least if operation else greatest)(position.dtype)  # the first of equal extremes, but the last to be set
         winner = Scattered("", stage.shape, position.dtype, over, tuple(at), label, competes, pick, pick.init[0])
         won = call("eq", Read(_added(winner, "winner"), stage.at), position)
         self._expression(value, gradient, stage.over, then_also(guard, won))
+        if init_varies:
+            self._expression(stage.init, gradient_at(cell), stage.cells, call("eq", Read(winner, cell), pick.init[0]))
 
 
 def pull_back(outputs: Sequence[Array], gradients: Sequence[Array], sources: Sequence[Array]) -> list[Array]:
@@ -231,7 +248,8 @@ def pull_back(outputs: Sequence[Array], gradients: Sequence[Array], sources: Seq
     backward = _Backward(sources)
     stages = [array for array in topological(outputs) if array not in sources]
     for stage in stages:
-        if any(value in varying(value, backward.varies) for value in expressions(stage)[:1]):
+        values = (stage.value, stage.init) if isinstance(stage, Scattered) else expressions(stage)[:1]
+        if any(value in varying(value, backward.varies) for value in values):
             backward.varies.add(stage)
     for output, gradient in zip(outputs, gradients, strict=True):
         if output in backward.varies:

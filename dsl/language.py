@@ -7,8 +7,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tilewright.dsl import dtypes
-from tilewright.dsl.conditions import TRUE, less
+from tilewright.dsl.conditions import TRUE, is_zero, less
 from tilewright.dsl.dtypes import DType
 from tilewright.dsl.errors import Error, suggest
 from tilewright.dsl.expr import (
@@ -26,14 +28,16 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.handles import (
     Tensor,
+    array_of,
     as_position,
     axis_values,
     compute_stage,
+    elementwise,
     in_range,
     make_axes,
     size_value,
 )
-from tilewright.dsl.index import Cond, product
+from tilewright.dsl.index import ONE, Cond, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import add_requirement, recording
 from tilewright.dsl.reducers import adding, first_extreme, greatest, last, least, multiplying, reduce_with
@@ -180,6 +184,28 @@ argmax = _position_of_extreme("argmax", greatest, "first greatest")
 argmin = _position_of_extreme("argmin", least, "first least")
 
 
+def _start_of_scatter(init: Any, cells: tuple[Axis, ...]) -> Scalar:
+    """What the element at `cells` starts as."""
+    if isinstance(init, Scalar):
+        if not all(var.is_size for var in init.node.variables):
+            raise Error("the `init` of a scatter is a number or a tensor, and cannot depend on an axis")
+        if any(isinstance(node, Read | Reduce | Fail) for node in walk(init.node)):
+            init = compute_stage((), init)
+    start = elementwise(lambda value: value, init) if isinstance(init, np.ndarray) else init
+    if not isinstance(start, Tensor):
+        return as_scalar(start)
+    shape = ", ".join(str(axis.extent) for axis in cells)
+    message = f"the `init` of a scatter, {start!r}, does not broadcast to the shape ({shape})"
+    if start.ndim > len(cells):
+        raise Error(message)
+    position: list[Any] = []
+    for (var, extent), given in zip(cells[len(cells) - start.ndim :], array_of(start).shape, strict=True):
+        is_spread = given is ONE and extent is not ONE
+        add_requirement(TRUE if is_spread else is_zero(given - extent), message)
+        position.append(0 if is_spread else Scalar(var.index, True))
+    return as_scalar(start[tuple(position)])
+
+
 def scatter(
     shape: Any,
     over: Any,
@@ -197,6 +223,7 @@ def scatter(
 
     `combine` is "add", "max", "min" or "set" (the last wins). A target outside the tensor is dropped or, with
     `outside="error"`, fails the call. Points where `where(*r)` is false are left out. `dtype` is as for `tw.sum`.
+    `init` is a number or a tensor. If it is an input of the op, a call with that array as `out=` updates it in place.
     """
     if combine not in _COMBINE:
         raise Error(f"unknown combine={combine!r}. {suggest(combine, _COMBINE)}")
@@ -209,12 +236,11 @@ def scatter(
     target = tuple(map(as_position, given if isinstance(given, tuple | list) else (given,)))
     if len(target) != len(extents):
         raise Error(f"the tensor has {len(extents)} axes, but `at` gives {len(target)} indices")
-    term, start = _one_value(value(*point)), as_scalar(init)
-    is_plain = not any(isinstance(node, Read | Reduce | Fail) for node in walk(start.node))
-    if not is_plain or not all(var.is_size for var in start.node.variables):
-        raise Error("the `init` of a scatter is a number; add a tensor to the result instead")
-    gathered = result = common_dtype(term, start) if term.dtype != dtypes.BOOL else term.dtype
-    if combine == "add" or dtype is not None:
+    term, start = _one_value(value(*point)), _start_of_scatter(init, own_axes)
+    is_tensor = any(isinstance(node, Read) for node in walk(start.node))
+    gathered = result = common_dtype(term, start) if term.dtype != dtypes.BOOL or is_tensor else term.dtype
+    keeps_dtype = is_tensor and not dtypes.is_float(result)  # so that it can be updated in place
+    if combine == "add" and not keeps_dtype or dtype is not None:
         gathered, result = _accumulator(result, dtype)
     how = _COMBINE[combine]
     if gathered == dtypes.BOOL:  # held as 0 or 1, of which a sum is the greatest
@@ -228,7 +254,8 @@ def scatter(
     node = convert(term, gathered) if term.weak else widened_term(term.node, gathered)
     label = _stage_name(name)
     own_name = label if gathered == result else ""
-    stage = Scattered(own_name, extents, gathered, axes, target, node, counted, how(gathered), convert(start, gathered))
+    first, cells = convert(start, gathered), own_axes if is_tensor else ()
+    stage = Scattered(own_name, extents, gathered, axes, target, node, counted, how(gathered), first, cells)
     recording().add_stage(stage)
     if gathered == result:
         return Tensor(stage)

@@ -19,7 +19,7 @@ Saved machine code reads these at fixed offsets, so a field never moves: a new o
 `parallel_for` covers [0, count) with disjoint ranges and returns when all are done; tasks that run at once get
 different `worker` numbers. The result is 0, or n if the check described by `Artifact.failures[n - 1]` failed.
 The caller has checked shapes and requirements, that data is aligned to its element size, that last axes are dense,
-and that no output overlaps another array.
+and that no output overlaps another array, unless it is the very input that `Artifact.in_place` pairs it with.
 """
 
 from __future__ import annotations
@@ -114,6 +114,14 @@ class CudaCode(OpenClCode):
     ptx: str  # made from `source`, with the same kernels and arguments
 
 
+class InPlace(NamedTuple):
+    """An output that may be given the same array as an input. Both are positions among the inputs and outputs."""
+
+    input: int
+    output: int
+    copy: int  # the step that is then left out: by CPU code itself, and on a GPU by whoever launches the steps
+
+
 @dataclass(frozen=True)
 class Artifact:
     signature: Signature
@@ -123,6 +131,7 @@ class Artifact:
     schedule: str  # the directives that were used, as a schedule file
     schedule_origin: str  # where they came from, in words
     sources: Mapping[str, str]  # by kind, those that are cheap to keep: "axes", "loops"
+    in_place: tuple[InPlace, ...] = ()
 
 
 class Variant(NamedTuple):

@@ -26,6 +26,7 @@ from tilewright.runtime.memory import (
     address_of,
     aligned_copy,
     byte_span,
+    coincide,
     empty_aligned,
     has_dense_rows,
     is_dense,
@@ -38,7 +39,7 @@ _REMEMBERED_PLANS = 32
 _NUMPY_WRITEABLE = 0x400
 _NO_MEMORY = -1
 _MAX_SCRATCH = 2**62  # more is refused just as surely, and this fits the table
-_HEADER = struct.Struct("10q")
+_HEADER = struct.Struct("12q")
 _LAYOUT = struct.Struct("3q2i2q")
 
 
@@ -81,7 +82,7 @@ def _allocate_all(outputs: Sequence[tuple[Shape, DType]]) -> tuple[HostArray, ..
 class _LoadedCode:
     def __init__(self, artifact: Artifact) -> None:
         assert isinstance(artifact.code, CpuCode)
-        self._artifact, self._code = artifact, artifact.code
+        self._artifact, self._code, self.in_place = artifact, artifact.code, artifact.in_place
         if problem := why_not_runnable(self._code.target):
             raise Error(
                 f"the code for {self._code.target.name} cannot run here: {problem}. "
@@ -105,10 +106,10 @@ class _LoadedCode:
         )
         scratch_bytes = shared + threads * each
         strides = [stride for array in arrays for stride in _element_strides(array)] if self._code.strided else []
-        lists = (ctypes.c_int64 * (len(solution.values) + len(strides) + len(self._addresses)))(
-            *solution.values.values(), *strides, *self._addresses
-        )
-        starts = itertools.accumulate((8 * len(solution.values), 8 * len(strides)), initial=ctypes.addressof(lists))
+        pairs = [(x, y) for x, y, _ in self.in_place if _element_strides(arrays[x]) == _element_strides(arrays[y])]
+        parts = [[*solution.values.values()], strides, self._addresses, [*itertools.chain(*pairs)]]
+        lists = (ctypes.c_int64 * sum(map(len, parts)))(*itertools.chain(*parts))
+        starts = [*itertools.accumulate((8 * len(part) for part in parts), initial=ctypes.addressof(lists))]
         header = _HEADER.pack(
             self._library[ENTRY_POINT],
             len(signature.inputs),
@@ -116,8 +117,10 @@ class _LoadedCode:
             signature.returns_tuple,
             min(scratch_bytes, _MAX_SCRATCH),
             threads,
-            *starts,
+            *starts[:3],
             len(self._addresses),
+            starts[3],
+            len(pairs),
         )
         layouts = (
             _layout(array, written=position >= len(signature.inputs), known_apart=known_apart)
@@ -178,14 +181,22 @@ class CpuRunner:
         if any(has_dense_rows(array) and not is_dense(array) for array in (*inputs, *outputs)) and self._strided:
             code, usable = self._strided, has_dense_rows
         sources = tuple([array if usable(array) else aligned_copy(array) for array in inputs])
+        every = [*sources, *outputs]
+        updated = {(x, y) for x, y, _ in code.in_place if coincide(every[x], every[y])}
+
+        def is_read(position: int, out: HostArray) -> bool:
+            return any(overlap(out, source) for n, source in enumerate(sources) if (n, position) not in updated)
+
         sinks = [
-            out if usable(out) and not any(overlap(out, source) for source in sources) else empty_aligned(*kind)
-            for kind, out in zip(wanted, outputs, strict=True)
+            out if usable(out) and not is_read(position, out) else empty_aligned(*kind)
+            for position, (kind, out) in enumerate(zip(wanted, outputs, strict=True), len(sources))
         ]
         used = [*sources, *sinks]
         # The native test compares only the ends of arrays, so it would turn down interleaved views.
         interleaved = any(
-            np.may_share_memory(used[n], other) for n in range(len(sources), len(used)) for other in used[:n]
+            np.may_share_memory(used[n], used[other]) and (other, n) not in updated
+            for n in range(len(sources), len(used))
+            for other in range(n)
         )
         plan = code.plan(used, solution, self._threads, known_apart=interleaved)
         if self._replay([plan], sources, arguments.result(sinks)) is None:

@@ -40,6 +40,20 @@ apart:
   ret i1 false
 }
 
+; If `allowed` and the two start together, the output's span stands for both, since the kernel may update it in place.
+define internal void @frame.unite(ptr %spans, i64 %input, i64 %output, i1 %allowed) #0 {
+  %input.at = getelementptr %span, ptr %spans, i64 %input
+  %output.at = getelementptr %span, ptr %spans, i64 %output
+  %read = load %span, ptr %input.at
+  %read.low = extractvalue %span %read, 0
+  %written.low = load i64, ptr %output.at
+  %together = icmp eq i64 %read.low, %written.low
+  %same = and i1 %allowed, %together
+  %left = select i1 %same, %span zeroinitializer, %span %read
+  store %span %left, ptr %input.at
+  ret void
+}
+
 define internal i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool) #0 {
   %frame = alloca %frame
   %frame.0 = insertvalue %frame poison, ptr %buffers, 0

@@ -20,7 +20,16 @@ from tilewright.dsl import conditions, index
 from tilewright.dsl.dtypes import DTYPES
 from tilewright.dsl.index import Atom, Cond, Index, Var
 from tilewright.dsl.spec import Quantisation, Spec, extents
-from tilewright.runtime.artifact import FRAME_VERSION, Artifact, CpuCode, CudaCode, Launch, OpenClCode, Signature
+from tilewright.runtime.artifact import (
+    FRAME_VERSION,
+    Artifact,
+    CpuCode,
+    CudaCode,
+    InPlace,
+    Launch,
+    OpenClCode,
+    Signature,
+)
 from tilewright.runtime.memory import HostArray
 from tilewright.runtime.targets import CpuTarget, CudaTarget, OpenClTarget
 
@@ -45,7 +54,7 @@ _OPENCL_KEYS = (
     "max_image_size nvidia_capability"
 )
 FEATURES = frozenset(
-    ["code:cpu", "code:opencl", "code:cuda", "opencl:images"]
+    ["code:cpu", "code:opencl", "code:cuda", "opencl:images", "call:in_place"]
     + [f"frame:{version}" for version in range(1, FRAME_VERSION + 1)]
     + [f"node:{name}" for name in ("size", "sum", *_NODES)]
     + [f"dtype:{name}" for name in DTYPES]
@@ -153,6 +162,8 @@ class Encoder:
 
     def artifact(self, artifact: Artifact) -> dict[str, Any]:
         signature = artifact.signature
+        if artifact.in_place:
+            self._needed("call", "in_place")
         return {
             "name": signature.name,
             "inputs": self._tensors(signature.input_names, signature.inputs),
@@ -167,6 +178,7 @@ class Encoder:
             "schedule": artifact.schedule,
             "schedule_origin": artifact.schedule_origin,
             "sources": {kind: self._compressed(text) for kind, text in artifact.sources.items()},
+            "in_place": [[each.input, each.output, each.copy] for each in artifact.in_place],
         }
 
 
@@ -237,4 +249,5 @@ class Decoder:
             entry["schedule"],
             entry["schedule_origin"],
             {kind: self._text(blob) for kind, blob in entry["sources"].items()},
+            tuple(InPlace(*each) for each in entry.get("in_place", ())),
         )

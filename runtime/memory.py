@@ -64,6 +64,12 @@ def overlap(first: HostArray, second: HostArray) -> bool:
         return True
 
 
+def coincide(first: HostArray, second: HostArray) -> bool:
+    """Whether two arrays of one shape have each element in the same place."""
+    axes = zip(first.shape, first.strides, second.strides, strict=True)
+    return address_of(first) == address_of(second) and all(a == b for extent, a, b in axes if extent > 1)
+
+
 def overlaps_itself(array: HostArray) -> bool:
     if array.flags.c_contiguous:
         return False

@@ -9,7 +9,8 @@
 %header = type {
   ptr, i64, i64, i64,  ; 0 entry point, 1 inputs, 2 outputs, 3 whether outputs come as a tuple
   i64, ptr,            ; 4 bytes of scratch, 5 threads
-  ptr, ptr, ptr, i64   ; 6 sizes, 7 strides, 8 constants, 9 their number
+  ptr, ptr, ptr, i64,  ; 6 sizes, 7 strides, 8 constants, 9 their number
+  ptr, i64             ; 10 pairs of an input and an output that may be one array, 11 their number
 }
 %layout = type {
   ptr, i64, i64, i32, i32,  ; 0 type, 1 dtype, 2 address bits that must be 0, 3 flags that must be set, 4 ndim
@@ -219,7 +220,21 @@ several:
 matched:
   %after = phi ptr [%after.one, %one], [%after.all, %several]
   %outputs.differ = icmp eq ptr %after, null
-  br i1 %outputs.differ, label %drop, label %separate
+  br i1 %outputs.differ, label %drop, label %pairs
+pairs:
+  %pair = phi i64 [0, %matched], [%pair.next, %unite]
+  %pair.count = extractvalue %header %header, 11
+  %more.pairs = icmp slt i64 %pair, %pair.count
+  br i1 %more.pairs, label %unite, label %separate
+unite:
+  %pair.list = extractvalue %header %header, 10
+  %pair.at = getelementptr [2 x i64], ptr %pair.list, i64 %pair
+  %positions = load [2 x i64], ptr %pair.at
+  %pair.input = extractvalue [2 x i64] %positions, 0
+  %pair.output = extractvalue [2 x i64] %positions, 1
+  call void @frame.unite(ptr %spans, i64 %pair.input, i64 %pair.output, i1 true)
+  %pair.next = add i64 %pair, 1
+  br label %pairs
 separate:
   %overlaps = call i1 @frame.overlap(ptr %spans, i64 %input.count, i64 %array.count)
   br i1 %overlaps, label %drop, label %launch

@@ -244,13 +244,22 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
     entry.values.update({speller.define(var): entry.values[temp] for var, temp in module.sizes})
     entry.values[_WORKER_BYTES] = evaluate(module.worker_scratch)
     defined: dict[int, tuple[_Function, str]] = {}  # by body
-    for step in module.steps:
+    copies = {each.copy: each for each in module.in_place}
+    for number, step in enumerate(module.steps):
         if id(step.body) not in defined:
             function = _Function(unit, arrays_to_clear(step.body))
             defined[id(step.body)] = function, function.define("step", step.body)
         function, name = defined[id(step.body)]
         arguments = [start_of(buffer, step.position_of(buffer)) for buffer, _ in function.buffers.values()]
         arguments += [entry.values[temp] for temp in function.captured]
+        if pair := copies.get(number):
+            source, result = (element(frame["buffers"], position, "ptr") for position in (pair.input, pair.output))
+            same = entry.make(I1, f"icmp eq {source}, {result.name}")
+            entry.do(f"br {same}, label %after.{number}, label %copy.{number}")
+            entry.start(f"%copy.{number}")
         entry.do(f"call void {name}({', '.join(map(str, arguments))})")
+        if pair:
+            entry.do(f"br label %after.{number}")
+            entry.start(f"%after.{number}")
     entry.do(f"ret {entry.make(I32, f'load i32, {status}')}")
     return "\n".join([f"define i32 @{ENTRY_POINT}(ptr %frame) #0 {{", "entry:", *entry.lines, "}"])

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.codegen import ir
 from tilewright.codegen.gpu.widen import widen_accesses
+from tilewright.codegen.in_place import find_in_place
 from tilewright.codegen.lower.indices import Speller
 from tilewright.codegen.lower.storage import Memory
 from tilewright.codegen.lower.vectorise import Vectoriser
@@ -68,6 +69,7 @@ def lower_nests(
         memory.worker_bytes,
         slots if can.work_groups else (),
         len(graph.inputs) + len(graph.outputs),
+        find_in_place(graph, [plan.stage for plan in plans], arrays),
     )
     return Lowered(module, tuple(memory.constants), tuple(vectoriser.failures))
 

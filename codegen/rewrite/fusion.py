@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.codegen.in_place import copied_input
 from tilewright.dsl.analysis import indices_in
 from tilewright.dsl.conditions import TRUE, IsZero, conjuncts
 from tilewright.dsl.editing import inline, simplify_stage
@@ -33,7 +34,7 @@ def fuse_stages(graph: Graph) -> Graph:
         if not isinstance(producer, Gather) or len(producer.arrays) > 1 or graph.is_kept(producer):
             continue
         consumers = [current[reader] for reader in readers[array] if reader in current]
-        if not _worth_fusing(producer, consumers):
+        if not _worth_fusing(producer, consumers) or _must_precede_updates(graph, producer, consumers):
             continue
         del current[array]
         for consumer in consumers:
@@ -71,6 +72,11 @@ def _reductions(stage: Stage) -> list[Reduce]:
 
 def _size(stage: Stage) -> int:
     return sum(1 for _ in walk(*stage.expressions))
+
+
+def _must_precede_updates(graph: Graph, producer: Gather, consumers: list[Stage]) -> bool:
+    """Whether it reads an input that one of `consumers` may update in place."""
+    return any(copied_input(stage, graph.outputs) in producer.producers for stage in consumers)
 
 
 def _worth_fusing(producer: Gather, consumers: list[Stage]) -> bool:

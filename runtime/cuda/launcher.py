@@ -19,7 +19,7 @@ from tilewright.dsl.dtypes import INT32, INT64, UINT8
 from tilewright.dsl.errors import Error
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.limits import MAX_RANK
-from tilewright.runtime.artifact import Artifact, CudaCode
+from tilewright.runtime.artifact import Artifact, CudaCode, InPlace
 from tilewright.runtime.cuda.driver import DEFAULT_STREAM, Card, Memory, Module, checked, describe_card, is_capturing
 from tilewright.runtime.cuda.views import View
 from tilewright.runtime.files import fill_template
@@ -127,15 +127,18 @@ class Plan:
         self._slots = (ctypes.c_int64 * len(initial))(*initial)
         self._write_addresses = struct.Struct(f"{arrays}q").pack_into
         self._lock = threading.Lock()
-        self._launches: list[tuple[Any, int, int, int, object]] = []
-        for launch, function in zip(code.launches, launcher.functions, strict=True):
+        self.in_place = launcher.artifact.in_place
+        copies = {pair.copy: pair for pair in self.in_place}
+        self._launches: list[tuple[Any, int, int, int, InPlace | None, object]] = []
+        for number, (launch, function) in enumerate(zip(code.launches, launcher.functions, strict=True)):
             groups = evaluate_index(launch.groups, values)
             if groups > _MAX_GROUPS:
                 raise Error(f"{groups:,} work-groups are more than the {_MAX_GROUPS:,} that CUDA launches at once")
             if groups > 0:
                 first = flag if launch.checks else flag + 1
                 pointers = _pointers(self._slots, [*launch.buffers, *range(first, len(initial))])
-                self._launches.append((function, groups, launch.group_size, ctypes.addressof(pointers), pointers))
+                address = ctypes.addressof(pointers)
+                self._launches.append((function, groups, launch.group_size, address, copies.get(number), pointers))
 
     def launch(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
         """`addresses` are those of the inputs and outputs, dense and aligned; `scratch` that of `scratch_bytes`."""
@@ -152,7 +155,9 @@ class Plan:
             if scratch:
                 first = self._first_temporary
                 self._slots[first : first + len(self._starts)] = [scratch + start for start in self._starts]
-            for function, groups, items, pointers, _ in self._launches:
+            for function, groups, items, pointers, copy, _ in self._launches:
+                if copy and addresses[copy.input] == addresses[copy.output]:
+                    continue
                 reply = card.api.cuLaunchKernel(function, groups, 1, 1, items, 1, 1, 0, stream, pointers, 0)
                 if reply[0]:
                     checked(reply)

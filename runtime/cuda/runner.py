@@ -159,8 +159,12 @@ class CudaRunner:
         inputs, outputs = views[: self._input_count], views[self._input_count :]
         addresses = [x.address if isinstance(x, View) and _needs_no_copy(x) else _copy_in(library, x) for x in inputs]
 
-        def is_read(y: View) -> bool:
-            return any(overlap(y.footprint(), x.footprint()) for x in inputs if isinstance(x, View))
+        plan = self._plan(library.card, tuple(solution.values.values()))
+
+        def is_read(y: View, position: int) -> bool:
+            updated = [x for x, result, _ in plan.in_place if result == position and addresses[x] == y.address]
+            others = [x for n, x in enumerate(inputs) if isinstance(x, View) and n not in updated]
+            return any(overlap(y.footprint(), x.footprint()) for x in others)
 
         made: list[Any] = []
         copies = []
@@ -168,7 +172,7 @@ class CudaRunner:
             new = None
             if y is None and not on_host:
                 new, address = library.empty(shape, described.dtype)
-            elif isinstance(y, View) and _needs_no_copy(y) and not is_read(y):
+            elif isinstance(y, View) and _needs_no_copy(y) and not is_read(y, len(addresses)):
                 address = y.address
             else:
                 if y is None:
@@ -177,7 +181,6 @@ class CudaRunner:
                 copies.append((address, y))
             made.append(new)
             addresses.append(address)
-        plan = self._plan(library.card, tuple(solution.values.values()))
         plan.launch(addresses, library.scratch(plan.scratch_bytes), library.stream)
         for address, y in copies:
             _copy_out(library, address, y)

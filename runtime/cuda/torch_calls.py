@@ -45,9 +45,12 @@ class TorchCall:
         spans = [(data_address(tensor), tensor.nbytes) for tensor in tensors]
         if any(start % ALIGNMENT for start, _ in spans):
             return False
+        for source, result, _ in self._plan.in_place:
+            if spans[source] == spans[result]:
+                spans[source] = spans[source][0], 0  # the output stands for both
         for position in range(len(tensors) - len(self._layouts), len(tensors)):
             start, size = spans[position]
-            if any(start < other + length and other < start + size for other, length in spans[:position]):
+            if any(max(start, other) < min(start + size, other + length) for other, length in spans[:position]):
                 return False
             announce_write(tensors[position])
         self._launch([start for start, _ in spans])

@@ -44,7 +44,7 @@ class Launcher:
     def __init__(self, artifact: Artifact, context: cl.Context, device: cl.Device) -> None:
         assert isinstance(artifact.code, OpenClCode)
         self._code, self._failures = artifact.code, artifact.failures
-        self._context, self._device = context, device
+        self._context, self._device, self._in_place = context, device, artifact.in_place
         self._limits = describe_device(device)
         program = build_program(context, device, self._code.source)
         self._kernels = [cl.Kernel(program, launch.kernel) for launch in self._code.launches]
@@ -131,8 +131,12 @@ class Launcher:
                 if self._last_queue is not None and self._last_queue is not queue:
                     self._last_queue.flush()
                 after = after + self._last_use
+            work_items = list(self._work_items)
+            for source, result, copy in self._in_place:
+                if buffers[source] is buffers[result]:
+                    work_items[copy] = 0
             for launch, kernel, slots, items in zip(
-                self._code.launches, self._kernels, self._slots, self._work_items, strict=True
+                self._code.launches, self._kernels, self._slots, work_items, strict=True
             ):
                 if items <= 0:
                     continue

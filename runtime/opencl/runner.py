@@ -73,6 +73,7 @@ class OpenClRunner:
         assert isinstance(artifact.code, OpenClCode)
         self._arguments = Arguments(artifact.signature)
         self._input_count = len(artifact.signature.inputs)
+        self._in_place = artifact.in_place
         self._launcher = functools.lru_cache(_REMEMBERED_QUEUES)(functools.partial(Launcher, artifact))
         self._allocator = functools.lru_cache(_REMEMBERED_QUEUES)(Allocator)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
@@ -97,6 +98,9 @@ class OpenClRunner:
             return None
         if not plan.to_allocate:
             allocations = [placement(array)[0] for array in values]
+            for source, result, _ in self._in_place:
+                if buffers[source] is buffers[result]:
+                    allocations[source] = -1
             if any(allocations.count(written) > 1 for written in allocations[len(arrays) :]):
                 return None
         refuse_after_fork()
@@ -177,8 +181,10 @@ class OpenClRunner:
                 continue
             prints = {position: footprint(array) for position, array in sharing.items()}
             self._arguments.refuse_overlap([prints.get(n) for n in range(self._input_count, len(values))])
-            read = [prints[n] for n in prints if n < self._input_count]
-            aliased |= {n for n in prints if n >= self._input_count and any(overlap(prints[n], x) for x in read)}
+            updated = {(x, y) for x, y, _ in self._in_place if x in sharing and y in sharing}
+            updated = {(x, y) for x, y in updated if sharing[x].base_data is sharing[y].base_data}
+            pairs = {(x, y) for x in prints for y in prints if x < self._input_count <= y} - updated
+            aliased |= {y for x, y in pairs if overlap(prints[x], prints[y])}
         return aliased
 
     def _run(

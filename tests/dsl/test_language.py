@@ -80,12 +80,12 @@ def test_scatter_combines(combine, want, run_cpu_first):
 
 
 @pytest.mark.parametrize("init", [lambda s: s[()], lambda s: tw.where(s[()] > 0, 1, 0)])
-def test_a_scatter_cannot_start_from_data(init):
+def test_a_scatter_can_start_from_a_loaded_value(init):
     @tw.op
     def spread(x, s):
         return tw.scatter(9, over=8, at=lambda i: i, value=lambda i: x[i], init=init(s))
 
-    assert "`init` of a scatter is a number" in tw.validate(spread, ROW, tw.spec(())).reason
+    assert spread(np.arange(8, dtype=np.float32), np.float32(1)).tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 1]
 
 
 def test_a_scatter_that_adds_into_bool_does_not_wrap(run_cpu_first):

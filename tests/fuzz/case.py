@@ -15,13 +15,16 @@ from tests.fuzz.arrays import Guarded, random_values
 from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
+from tilewright.codegen.in_place import copied_input
 from tilewright.codegen.lower import accumulation, storage
 from tilewright.compiler import compile_program, graph_of
 from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
+from tilewright.dsl.stages import as_written
 from tilewright.runtime.kernel import prepare
+from tilewright.runtime.memory import overlaps_itself
 from tilewright.runtime.target_names import resolve_target
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu import common
@@ -136,6 +139,12 @@ def compiled(case, program):
             directives = fewer
 
 
+def _updated_inputs(program):
+    """By result, an input that it starts as, whether or not the compiler finds it safe to update that in place."""
+    starts = [copied_input(as_written(array), program.outputs) for array in program.outputs]
+    return {starts.index(source): number for number, source in enumerate(program.inputs) if source in starts}
+
+
 def check(case, on_compiled=lambda: None):
     """Raises unless the kernel agrees with the evaluator. Returns the directives used, and whether both failed."""
     program, inputs = traced(case)
@@ -164,6 +173,10 @@ def check(case, on_compiled=lambda: None):
         given = [Guarded.holding(x, at_end, case.views, rng.integers(2)) for x in inputs]
         pairs = zip(shapes, program.outputs, strict=True)
         outputs = [Guarded(shape, array.dtype, at_end, case.views, rng.integers(2)) for shape, array in pairs]
+        updated = {} if at_end else _updated_inputs(program)
+        for result, source in updated.items():
+            if given[source].array.flags.writeable and not overlaps_itself(given[source].array):
+                outputs[result] = given[source]
         out = tuple(each.array for each in outputs)
         try:
             kernel(*[each.array for each in given], out=out if program.returns_tuple else out[0], sizes=sizes)
@@ -175,7 +188,7 @@ def check(case, on_compiled=lambda: None):
             continue
         assert expected is not None, "the kernel passed over data that the definition refuses"
         for each, values in zip(given, inputs, strict=True):
-            assert each.take().tobytes() == values.tobytes(), "an input was written"
+            assert each in outputs or each.take().tobytes() == values.tobytes(), "an input was written"
         for output, want, tolerance in zip(outputs, *expected, strict=True):
             got = output.take()
             wrong = mismatches(got, want, tolerance)

@@ -358,6 +358,15 @@ class Writer:
         other = self.operand(axes, dtype, 0)
         return self.pick([f"{total} + {other}", f"tw.where({self.condition(axes, 0)}, {total}, {other})"])
 
+    def start(self, shape, dtype):
+        """The `init` of a scatter."""
+        if self.chance(0.6):
+            return self.pick([0, 0, 0, 1, 3])
+        read = [each for each in self.tensors if each.shape == tuple(shape) and each.dtype == dtype]
+        if read and self.chance(0.7):
+            return self.pick(read).name
+        return self.tensor(shape[self.pick([0, 0, 0, 1]) :], dtype, self.pick([0, 0, 1])).name
+
     def scatter(self, shape, dtype):
         points = self.axes("p", self.pick([1, 2, 2, 3]), EXTENTS[:-3])
         taps = self.axes("t", self.pick([1, 0, 1, 2]), TAPS[:6], points)
@@ -382,7 +391,7 @@ class Writer:
             value = self.value(over, dtype, self.pick([0, 0, 1, 2]))
         if self.chance(0.3):
             self.random.shuffle(over)
-        options = [f"combine={combine!r}", f"init={self.pick([0, 0, 0, 1, 3])}"]
+        options = [f"combine={combine!r}", f"init={self.start(shape, dtype)}"]
         options += [f"dtype={dtype!r}"] * ("float16" not in dtype)
         options += [f"where={function(over, self.condition(over, 0))}"] if self.chance(0.2) else []
         options += ["outside='error'"] * self.chance(0.06)

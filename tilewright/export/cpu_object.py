@@ -106,6 +106,25 @@ def _measure(interface: Interface, variant: Variant) -> str:
     return _function("internal i32 @export.measure", ["ptr %sizes", "ptr %measures"], body)
 
 
+def _unite(interface: Interface, variant: Variant) -> str:
+    """`@export.unite(spans, strides, strided)` lets an output be the input that it updates, if their strides agree."""
+    firsts = [*itertools.accumulate((tensor.spec.ndim for tensor in interface.tensors), initial=0)]
+    body = ["%dense = xor i1 %strided, true"]
+    for kind, artifact in zip(("dense", "strided"), variant, strict=True):
+        for source, result, _ in artifact.in_place if artifact else ():
+            allowed = f"%{kind}"
+            for axis in range(interface.tensors[result].spec.ndim):
+                name = f"%{kind}.{result}.{axis}"
+                for side, position in (("read", source), ("written", result)):
+                    body.append(f"{name}.{side}.at = getelementptr i64, ptr %strides, i64 {firsts[position] + axis}")
+                    body.append(f"{name}.{side} = load i64, ptr {name}.{side}.at")
+                body.append(f"{name}.same = icmp eq i64 {name}.read, {name}.written")
+                body.append(f"{name} = and i1 {allowed}, {name}.same")
+                allowed = name
+            body.append(f"call void @frame.unite(ptr %spans, i64 {source}, i64 {result}, i1 {allowed})")
+    return _function("internal void @export.unite", ["ptr %spans", "ptr %strides", "i1 %strided"], [*body, "ret void"])
+
+
 def _c_functions(interface: Interface) -> str:
     name, count = interface.name, len(interface.tensors)
     sizes = [f"i64 %size{n}" for n in range(len(interface.sizes))]
@@ -181,6 +200,7 @@ def cpu_object(interface: Interface, variant: Variant) -> bytes:
             cpu_check_ir(target),
             _tables(interface, codes),
             _measure(interface, variant),
+            _unite(interface, variant),
             _c_functions(interface),
             _error_function(interface),
         ]

@@ -1,5 +1,5 @@
 ; What stands behind the C functions of an exported CPU kernel. cpu_object.py fills in the counts and statuses, and adds
-; those functions, @export.tensors, the two @export.*.code, @export.measure and @export.cpu_fits.
+; those functions, @export.tensors, the two @export.*.code, @export.measure, @export.unite and @export.cpu_fits.
 
 %tensor = type { i64, i64, i64 }            ; rank, element size, place of its first axis among all axes
 %code = type { ptr, ptr, i64, ptr }         ; entry point or null, constants, their number, statuses by its result
@@ -303,10 +303,11 @@ inspected:
   %again = icmp ult i64 %number.next, $arrays
   br i1 %again, label %inspect, label %separate
 separate:
+  %strided = load i1, ptr %any.view
+  call void @export.unite(ptr %spans, ptr %strides, i1 %strided)
   %overlaps = call i1 @frame.overlap(ptr %spans, i64 $inputs, i64 $arrays)
   br i1 %overlaps, label %refuse, label %choose
 choose:
-  %strided = load i1, ptr %any.view
   %code.at = select i1 %strided, ptr @export.strided.code, ptr @export.dense.code
   %code = load %code, ptr %code.at
   %entry.point = extractvalue %code %code, 0

@@ -35,6 +35,9 @@ def _describe(interface: Interface) -> str:
         notes += [f"called {tensor.name!r} in the op"] * (tensor.name != tensor.data)
         role = "output" if tensor.written else "input "
         lines.append(", ".join([f"  {tensor.data:{width}}  {role}  {tensor.spec.dtype}[{shape}]", *notes]))
+    for source, result, _ in interface.artifact.in_place:
+        first, second = interface.tensors[source].data, interface.tensors[result].data
+        lines.append(f"  {second} may be the very same array as {first}, which is then updated in place")
     for var, name in zip(signature.sizes, interface.sizes, strict=True):
         lines += [f"  {name} is the size {var.name!r}"] * (name != var.name)
     if signature.attributes:

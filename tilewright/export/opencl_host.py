@@ -37,7 +37,9 @@ def _tables(interface: Interface, code: OpenClCode) -> str:
         lines.append(f"static const int tw_buffers{n}[] = {{{_list(launch.buffers)}}};")
         fields = string_literal(launch.kernel), f"tw_buffers{n}", len(launch.buffers), int(launch.checks)
         launches.append(f"{{{_list(fields, str(launch.group_size))}}}")
+    pairs = [f"{{{each.input}, {each.output}, {each.copy}}}" for each in interface.artifact.in_place]
     lines += [
+        f"static const tw_in_place tw_pairs[] = {{{_list(pairs, '{-1, -1, -1}')}}};",
         f"static const tw_constant tw_constants[] = {{{_list(constants, '{NULL, 0, 0, 0, 0}')}}};",
         f"static const tw_launch tw_launches[] = {{{_list(launches, '{NULL, NULL, 0, 0, 0}')}}};",
         f"static const int tw_statuses[] = {{{_list(interface.statuses(interface.artifact))}}};",
