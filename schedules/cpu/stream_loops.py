@@ -63,6 +63,7 @@ def _fits(sweep: Sweep, body: _Body) -> bool:
     lanes = body.step * size_of(body.flat)
     copies = -(-lanes // sweep.lanes) * body.rows * size_of(body.unrolled)
     each = operations(*sweep.stage.expressions) + (size_of(body.taps) - 1) * _term_operations(sweep.pattern)
+    each += size_of(body.taps) * _shuffles(sweep)
     return (
         copies * each <= _largest_body(sweep)
         and lanes * (body.rows if body.transposed else 1) <= MAX_VECTOR_LANES
@@ -71,6 +72,17 @@ def _fits(sweep: Sweep, body: _Body) -> bool:
         and (not body.rolled or copies <= sweep.target.vector_registers - 4)
         and (body.rows == 1 or not sweep.plain[-1].fixed or body.rows <= sweep.plain[-1].size)
     )
+
+
+def _shuffles(sweep: Sweep) -> int:
+    """Beyond the usual few, to pick the lanes of one term out of the vectors that they are spread over."""
+    pattern, major = sweep.pattern, sweep.major
+    if not major or not pattern.reducing:
+        return 0
+    # No machine gathers narrow elements, and most take several instructions to shuffle them across a vector.
+    narrow = [read for read in sweep.stage.reads if read not in sweep.weights and read.dtype.itemsize < 4]
+    spreads = [abs(pattern.stride(read, major) or 0) // size_of(sweep.inner) for read in narrow]
+    return sum(4 * min(spread, sweep.lanes) for spread in spreads if spread > 3)
 
 
 def _largest_body(sweep: Sweep) -> int:
@@ -151,7 +163,9 @@ class _Nest:
             self.loops.append(_Loop(blocks, -(-major.size // (steps * step)), major, steps * step))
             self.tasks = len(self.loops)
         peels = sweep.target.has_masks(sweep.stage.array.dtype.itemsize) or major.fixed or is_blocked
-        name, lane = self.recipe.split(name, step, "peel" if peels else "shift", "step", "lane")
+        is_huge = operations(*sweep.stage.expressions) > _LARGEST_BODY  # one version of it is all that can be afforded
+        tail: Tail = "peel" if peels and not is_huge else "shift"
+        name, lane = self.recipe.split(name, step, tail, "step", "lane")
         self.loops.append(_Loop(name, steps, major, step))
         if major.var in self.pattern.analysis.tested or is_blocked:
             self.borders.append(name)
