@@ -24,7 +24,7 @@ from tilewright.dsl.conditions import FALSE, TRUE, all_of, comparisons, conjunct
 from tilewright.dsl.dtypes import BOOL, INT32, INT64
 from tilewright.dsl.expr import cast, const
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import ZERO, Cond, Index, Max, Min, as_index, substitute_index
+from tilewright.dsl.index import ZERO, Cond, Index, Max, Min, Mod, as_index, substitute_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
 from tilewright.runtime.capabilities import Capabilities
@@ -104,7 +104,7 @@ class Accesses:
     def load(self, storage: Storage, at: Sequence[Index], facts: Facts, lanes: Lanes) -> Expr:
         """Lanes that lie outside have unspecified values."""
         bounds = TRUE if storage.covers_loops else simplify_cond(inside(at, storage.shape), facts)
-        offset = simplify_index(storage.offset(at), facts)
+        offset = _offset(storage, at, facts)
         base, table = spread(offset, lanes)
         mask = self.speller.condition(bounds, facts, lanes)
         if mask is FALSE:
@@ -209,9 +209,9 @@ class Accesses:
             windows.append(range(start, stop))
         return windows
 
-    def prefetch(self, storage: Storage, offset: Index, facts: Facts, lanes: Lanes) -> None:
+    def prefetch(self, storage: Storage, at: Sequence[Index], facts: Facts, lanes: Lanes) -> None:
         """One hint for each cache line."""
-        base, table = spread(offset, lanes)
+        base, table = spread(_offset(storage, at, facts), lanes)
         per_line = CACHE_LINE // storage.buffer.dtype.itemsize
         for line in sorted({(base.offset + lane) // per_line for lane in table or ()}):
             hint = ir.Prefetch(self.address(storage, base - base.offset, line * per_line, facts))
@@ -221,9 +221,9 @@ class Accesses:
 
     def scattered_address(self, storage: Storage, at: Sequence[Expr], facts: Facts, lanes: Lanes) -> ir.Address:
         """For a position of which some indices, already loop IR values, were loaded."""
-        known = storage.offset([index if isinstance(index, Index) else ZERO for index in at])
+        known = _offset(storage, [index if isinstance(index, Index) else ZERO for index in at], facts)
         dtype = INT32 if storage.dense and facts.interval(storage.buffer.size)[1] < 2**31 else INT64
-        offset = cast(self.speller.index(simplify_index(known, facts), facts, lanes), dtype)
+        offset = cast(self.speller.index(known, facts, lanes), dtype)
         for index, stride in zip(at, storage.strides, strict=True):
             if not isinstance(index, Index):
                 step = cast(self.speller.index(stride, facts), dtype)
@@ -240,7 +240,7 @@ class Accesses:
         self._store(ir.Address(address.buffer, ir.splat(address.base, count)), ir.splat(value, count), mask)
 
     def store(self, storage: Storage, at: Sequence[Index], value: Expr, mask: Expr, facts: Facts, lanes: Lanes) -> None:
-        offset = simplify_index(storage.offset(at), facts)
+        offset = _offset(storage, at, facts)
         base, table = spread(offset, lanes)
         if table is None:
             self.store_scattered(self._addresses(storage, offset, facts, lanes), value, mask)
@@ -287,6 +287,14 @@ class Accesses:
             fixed = all(mask in (TRUE, FALSE) for mask, _ in masks)
             mask = constant_vector([mask is TRUE for mask, _ in masks], BOOL) if fixed else pick(masks)
             self._store(self.address(storage, waiting.base, piece.start, waiting.facts), value, mask)
+
+
+def _offset(storage: Storage, at: Sequence[Index], facts: Facts) -> Index:
+    """Right wherever `at` lies inside. No extent is zero then, so the divisions of fused loops cancel."""
+    offset = simplify_index(storage.offset(at), facts)
+    divisors = {atom.right for atom in offset.atoms() if isinstance(atom, Mod) and atom.right.terms}
+    filled = all_of(non_negative(extent - 1) for extent in storage.shape if extent in divisors)
+    return simplify_index(offset, facts.assume(filled))
 
 
 def _is_dense(table: Sequence[int]) -> bool:

@@ -131,8 +131,7 @@ class Vectoriser:
                 case Declare():
                     self._declare(node, context)
                 case Hint(array, at):
-                    offset = context.index(self.memory[array].offset(at))
-                    self.code.prefetch(self.memory[array], offset, context.facts, context.lanes)
+                    self.code.prefetch(self.memory[array], [*map(context.index, at)], context.facts, context.lanes)
                 case AsyncCopy() | Wait():
                     raise AssertionError("the target has no asynchronous copy, so registers have to stand in")
                 case _:
