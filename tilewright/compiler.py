@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
 import tilewright
 from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.dsl.fingerprint import contents
+from tilewright.dsl.index import Var
 from tilewright.dsl.stages import Graph, Precision, Stage
 from tilewright.dsl.tensors import Program
 from tilewright.runtime import cache as disk_cache
@@ -38,15 +40,34 @@ def as_precision(given: str | None) -> Precision:
     return known[known.index(given or "exact")]
 
 
+def as_typical(sizes: Sequence[Var], given: Mapping[str, int] | None) -> dict[str, int]:
+    """Checked values for some of `sizes`."""
+    names = [var.name for var in sizes]
+    if not isinstance(given, Mapping | None):
+        raise Error(f'sizes must map names to numbers, as in sizes={{"H": 224}}, not {given!r}', user_line())
+    for name, value in (given or {}).items():
+        if name not in names:
+            raise Error(f"there is no size {name!r}. {suggest(str(name), names)}", user_line())
+        if not isinstance(value, Integral) or value < 1:
+            raise Error(f"the size {name} must be a positive whole number, not {value!r}", user_line())
+    return {name: int(given[name]) for name in names if given and name in given}
+
+
 def compile_traced(program: Program, target: Target, schedule: lookup.ScheduleArgument, precision: Precision) -> Kernel:
     return compile_found(program, target, lookup.find(program, target, precision, schedule), precision)
 
 
-def compile_found(program: Program, target: Target, found: lookup.Found, precision: Precision) -> Kernel:
+def compile_found(
+    program: Program,
+    target: Target,
+    found: lookup.Found,
+    precision: Precision,
+    typical: Mapping[str, int] | None = None,
+) -> Kernel:
     def build(directives: StageDirectives, origin: str) -> Kernel:
-        return compile_program(program, target, directives, origin, precision)
+        return compile_program(program, target, directives, origin, precision, typical=typical)
 
-    return first_that_fits(found, build, program.name, lambda: tunable(program, target, precision))
+    return first_that_fits(found, build, program.name, lambda: tunable(program, target, precision, typical))
 
 
 def graph_of(program: Program, target: Target, directives: StageDirectives, precision: str = "exact") -> Graph:
@@ -79,12 +100,14 @@ def compile_program(
     origin: str,
     precision: str = "exact",
     cache: bool = True,
+    typical: Mapping[str, int] | None = None,
 ) -> Kernel:
-    signature = signature_of(program)
-    graph = functools.cache(lambda: graph_of(program, target, directives, precision))
+    signature, sizes = signature_of(program), dict(typical or {})
+    graph = functools.cache(lambda: replace(graph_of(program, target, directives, precision), typical=sizes))
     cache = cache and not watched_passes()
     hardware = [sorted(value) if isinstance(value, frozenset) else value for value in vars(target).values()]
-    identity = repr((compiler_digest(), contents(program), hardware, dict(directives), precision)) if cache else ""
+    settings = hardware, dict(directives), precision, sizes
+    identity = repr((compiler_digest(), contents(program), settings)) if cache else ""
 
     def artifact(strided: bool) -> Artifact:
         key = hashlib.sha256(f"{identity} {strided}".encode()).hexdigest()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tilewright.compiler import as_precision, check_options, compile_traced
+from tilewright.compiler import as_precision, as_typical, check_options, compile_found
 from tilewright.declare import Op, program_of
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.target_names import resolve_target
@@ -19,6 +19,7 @@ def compile(
     target: str = "cpu",
     schedule: lookup.ScheduleArgument = None,
     precision: str | None = None,
+    sizes: Mapping[str, int] | None = None,
     options: Mapping[str, Any] | None = None,
     **attributes: Any,
 ) -> Kernel:
@@ -26,7 +27,9 @@ def compile(
 
     `schedule` is a file or a `tw.Schedule`. `precision="tf32"` lets float32 products use a GPU's tensor cores, and
     `precision="fast"` allows algebraic rewrites such as Winograd's.
+    `sizes` gives typical values of symbolic sizes, for speed alone: the kernel still takes any.
     """
     check_options(options)
     program = program_of(op, *tensors, **attributes)
-    return compile_traced(program, resolve_target(target), schedule, as_precision(precision))
+    resolved, mode, typical = resolve_target(target), as_precision(precision), as_typical(program.sizes, sizes)
+    return compile_found(program, resolved, lookup.find(program, resolved, mode, schedule), mode, typical)

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.compiler import as_typical
 from tilewright.dsl.dtypes import DType, is_float
-from tilewright.dsl.errors import Error, suggest
+from tilewright.dsl.errors import Error
 from tilewright.dsl.index import Index, Var, evaluate_index
 from tilewright.runtime.artifact import CpuCode
 from tilewright.runtime.kernel import Kernel, artifact_of
@@ -32,18 +33,11 @@ def format_seconds(seconds: float) -> str:
 
 def typical_sizes(sizes: Sequence[Var], given: Mapping[str, int] | None) -> dict[str, int]:
     """A checked value for each of `sizes`."""
-    names = [var.name for var in sizes]
-    if not isinstance(given, Mapping | None):
-        raise Error(f'sizes must map names to numbers, as in sizes={{"H": 224}}, not {given!r}')
-    for name, value in (given or {}).items():
-        if name not in names:
-            raise Error(f"there is no size {name!r}. {suggest(name, names)}")
-        if not isinstance(value, int | np.integer) or value < 1:
-            raise Error(f"the size {name} must be a positive whole number, not {value!r}")
-    if missing := [name for name in names if name not in (given or {})]:
+    values = as_typical(sizes, given)
+    if missing := [var.name for var in sizes if var.name not in values]:
         example = f"--size {missing[0]}=224 or, in Python, sizes={{{missing[0]!r}: 224}}"
         raise Error(f"timing needs a typical value for {', '.join(missing)}: give {example}")
-    return {name: int(value) for name, value in (given or {}).items()}
+    return values
 
 
 def value_of(extent: Index, sizes: Mapping[str, int]) -> int:
