@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from tilewright.dsl.conditions import FALSE, TRUE
-from tilewright.dsl.dtypes import DType, is_float, value_range
-from tilewright.dsl.expr import Axis, Call, Reduce, Reducer, Slot, call, can_fail, const, replace, select, walk
+from tilewright.dsl.dtypes import UINT32, UINT64, DType, is_float, value_range
+from tilewright.dsl.expr import Axis, Call, Reduce, Reducer, Slot, call, can_fail, cast, const, replace, select, walk
 from tilewright.dsl.nodes import Expr
 
 
@@ -62,10 +62,30 @@ def first_extreme(extreme: Reducer, label: DType) -> Reducer:
     return Reducer(f"arg{extreme.name}", (const(-1, label), *extreme.init), step, None)
 
 
+@cache
+def lowest_extreme(extreme: Reducer, label: DType) -> Reducer:
+    """`first_extreme` for terms in any order: as labels rise with the terms, the lower one breaks a tie."""
+    dtype = extreme.init[0].dtype
+    (kept, best), (offered, value) = (slots(joining, (label, dtype)) for joining in (False, True))
+
+    def matches(one: Expr, other: Expr) -> Expr:
+        reaches = call("le", other, one) if extreme is greatest(dtype) else call("le", one, other)
+        return call("or", reaches, call("ne", one, one)) if is_float(dtype) else reaches
+
+    unsigned = UINT32 if label.itemsize <= 4 else UINT64  # in which -1, for no term, is the highest
+    earlier = call("lt", cast(offered, unsigned), cast(kept, unsigned))
+    better = call("and", matches(value, best), call("or", call("not", matches(best, value)), earlier))
+    step = select(better, offered, kept), select(better, value, best)
+    return Reducer(f"arg{extreme.name}", (const(-1, label), *extreme.init), step, step)
+
+
 def extreme_of(reducer: Reducer) -> Reducer | None:
-    """What picks the value, if `reducer` is a `first_extreme`."""
+    """What picks the value, if `reducer` is a `first_extreme` or a `lowest_extreme`."""
     label, dtype = reducer.init[0].dtype, reducer.init[-1].dtype
-    return next((each for each in (greatest(dtype), least(dtype)) if reducer is first_extreme(each, label)), None)
+    for extreme in (greatest(dtype), least(dtype)):
+        if reducer in (first_extreme(extreme, label), lowest_extreme(extreme, label)):
+            return extreme
+    return None
 
 
 def side_by_side(reducers: Sequence[Reducer]) -> Reducer:
