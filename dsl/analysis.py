@@ -14,10 +14,10 @@ import numpy as np
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import TRUE, Comparison, comparisons
 from tilewright.dsl.dtypes import FLOAT16, FLOAT32
-from tilewright.dsl.expr import Call, Cast, Const, Read, Reduce, Reducer, Select, cast, reads, select, walk
+from tilewright.dsl.expr import Call, Cast, Const, Fail, Read, Reduce, Reducer, Select, cast, reads, select, walk
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, Max, Min, Phase, Var, product
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.stages import Scatter, Stage
+from tilewright.dsl.stages import Scatter, Stage, Total
 from tilewright.dsl.tensors import Constant
 
 
@@ -72,9 +72,16 @@ def factors_in(reduction: Reduce | None) -> Factors | None:
 
 def main_read(operand: Expr) -> Read | None:
     """The read that an operand is a function of; any other reads are constants that move along with it."""
-    found = sorted(reads(operand), key=lambda read: (isinstance(read.array, Constant), -len(read.variables)))
+    choosing = {each for read in reads(operand) for each in reads(*read.indices)}  # these only say where it lies
+    found = [read for read in reads(operand) if read not in choosing]
+    found.sort(key=lambda read: (isinstance(read.array, Constant), -len(read.variables)))
     alone = all(isinstance(read.array, Constant) and read.variables <= found[0].variables for read in found[1:])
     return found[0] if found and alone else None
+
+
+def is_plain(read: Read) -> bool:
+    """Whether it can be made anywhere: its indices need no check, and no reduction."""
+    return not any(isinstance(node, Fail | Reduce | Total) for node in walk(*read.indices))
 
 
 def is_constant(read: Read) -> bool:
@@ -173,7 +180,7 @@ class Analysis:
     def operands(self) -> tuple[Read, Read] | None:
         """The two tensors of a sum of products that the stage's own loops walk through: a contraction."""
         sources = self.factors.sources if self.factors else None
-        plain = all(read.static is not None and self.stage.has_loops_for(read) for read in sources or ())
+        plain = all(is_plain(read) and self.stage.has_loops_for(read) for read in sources or ())
         return sources if plain else None
 
     @cached_property

@@ -72,7 +72,8 @@ def measure(task: Task, threads: int, effort: Effort) -> dict[str, Any]:
         start = time.perf_counter()
         kernel = tw.compile(task.op, *(task.specs or task.tensors), **task.attributes)
         compile_seconds = time.perf_counter() - start
-        out = aligned(kernel(*inputs))
+        result = kernel(*inputs)
+    out = aligned(result[0] if isinstance(result, tuple) else result)  # a gradient gives a tuple of one
     want = np.array(np.asarray((task.truth or next(iter(task.peers.values())))()))
     if not _is_close(out, want, task.tolerance):
         raise AssertionError("the kernel's result differs from its peer's")

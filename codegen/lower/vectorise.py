@@ -10,6 +10,7 @@ from typing import assert_never
 from tilewright.codegen import ir
 from tilewright.codegen.lower.access import Accesses
 from tilewright.codegen.lower.indices import ONE_LANE, Lanes, Speller, lanewise, logic, spread
+from tilewright.codegen.lower.loaded import LoadedAccess
 from tilewright.codegen.lower.shuffles import pick
 from tilewright.codegen.lower.storage import Memory
 from tilewright.codegen.nest import (
@@ -224,7 +225,8 @@ class Vectoriser:
             if inner.mask is FALSE:
                 return
             test = self.value(data, inner)
-            if test.lanes == 1 and test is not TRUE and inner.lanes.count == 1 and not predicated:
+            branches = not predicated and (inner.lanes.count == 1 or not self.can.free_predicates)
+            if test.lanes == 1 and test is not TRUE and branches:
                 self.code.add(ir.If(test, self._block(lambda: self.run(node.body, inner))))
             else:
                 self.run(node.body, replace(inner, mask=logic("and", inner.mask, test)))
@@ -297,21 +299,22 @@ class Vectoriser:
             rows = joined + rows[2 * half :]
         return picked(rows), lanes.pick([group[0] for group in groups.values()])
 
-    def _scattered(self, place: Read, context: Context) -> ir.Address:
-        at = [index if isinstance(index, Index) else self.value(index, context) for index in place.indices]
-        return self.code.scattered_address(self.memory[place.array], at, context.facts, context.lanes)
-
     def _load(self, place: Read, context: Context) -> Expr:
         """An element that the statement's own guards keep inside."""
         if place.static is None:
-            return self.code.load_scattered(self._scattered(place, context), context.mask)
+            at = [index if isinstance(index, Index) else self.value(index, context) for index in place.indices]
+            return self._loaded(place, context).load(at, context.mask)
         return self.code.load(self.memory[place.array], place.static, context.facts, context.lanes)
 
     def _store(self, place: Read, value: Expr, context: Context) -> None:
         if place.static is None:
-            self.code.store_scattered(self._scattered(place, context), value, context.mask)
+            at = [index if isinstance(index, Index) else self.value(index, context) for index in place.indices]
+            self._loaded(place, context).store(at, value, context.mask)
         else:
             self.code.store(self.memory[place.array], place.static, value, context.mask, context.facts, context.lanes)
+
+    def _loaded(self, place: Read, context: Context) -> LoadedAccess:
+        return LoadedAccess(self.code, self.memory[place.array], context.facts, context.lanes)
 
     def value(self, root: Expr, context: Context) -> Expr:
         """`root` in each lane, or as a scalar if the lanes agree. Its checks are made where the mask holds."""
@@ -347,13 +350,11 @@ class Vectoriser:
                 storage = replace(self.memory[array], covers_loops=False) if context.speculative else self.memory[array]
                 return self.code.load(storage, node.static, facts, lanes)
             case Read(array, indices):
-                valid = self._evaluate(
-                    context.known(in_range(list(zip(indices, array.shape, strict=True)))), context, done
-                )
+                valid = context.known(in_range(list(zip(indices, array.shape, strict=True))))
                 at = [index if isinstance(index, Index) else self._evaluate(index, context, done) for index in indices]
-                return self.code.load_scattered(
-                    self.code.scattered_address(self.memory[array], at, facts, lanes), valid
-                )
+                return self._loaded(node, context).load(at, self._evaluate(valid, context, done))
+            case Select(_, Read(), Fail()):  # the call fails where they differ, and any read is safe
+                return [self._evaluate(operand, context, done) for operand in node.operands][1]
             case Select(cond, then, otherwise):
                 test = self._evaluate(cond, context, done)
                 if test in (TRUE, FALSE):

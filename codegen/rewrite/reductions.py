@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.dsl.analysis import factors_in
-from tilewright.dsl.conditions import TRUE, IsZero, NonNegative, all_of, conjuncts, inside
+from tilewright.dsl.analysis import Walk, factors_in, is_plain, motion
+from tilewright.dsl.conditions import TRUE, IsZero, NonNegative, all_of, conjuncts, inside, less
 from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.editing import simplify_stage, with_reduction
 from tilewright.dsl.expr import (
     Cast,
+    Fail,
     Read,
     Reduce,
     Select,
@@ -26,14 +27,18 @@ from tilewright.dsl.expr import (
     reductions,
     select,
     split_condition,
+    walk,
 )
+from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Cond
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.reducers import restrict
+from tilewright.dsl.reducers import extreme_of, lowest_extreme, restrict
 from tilewright.dsl.simplify import simplify_cond
 from tilewright.dsl.stages import Gather, Graph
 from tilewright.dsl.tensors import Constant
+
+_LONG_ROW = 16  # terms; no window of a pooling is as wide
 
 
 def terms_of(reduction: Reduce) -> float:
@@ -55,8 +60,45 @@ def _choose_reduction(stage: Gather, facts: Facts) -> Gather:
     needed = path if can_fail(reduction) else split_condition(path)[0]
     if reductions(needed):
         return stage
-    chosen = replace(with_reduction(stage, reduction), reduction=_hoist_conditions(restrict(reduction, needed)))
-    return simplify_stage(chosen, facts)
+    chosen = replace(
+        with_reduction(stage, reduction), reduction=_in_any_order(_hoist_conditions(restrict(reduction, needed)))
+    )
+    return simplify_stage(_check_once(simplify_stage(chosen, facts)), facts)
+
+
+def _in_any_order(reduction: Reduce) -> Reduce:
+    """An argmax along a dense row breaks ties by position, so that lanes can share its terms. That costs a test."""
+    extreme, (var, extent) = extreme_of(reduction.reducer), reduction.axes[-1]
+    is_row = any(motion(read, var).walk is Walk.DENSE for read in reads(*reduction.terms))
+    if extreme and is_row and (extent.terms or extent.offset >= _LONG_ROW):
+        return reduction.having(reducer=lowest_extreme(extreme, reduction.dtype))
+    return reduction
+
+
+def _check_once(stage: Gather) -> Gather:
+    """A loaded index that every term of a sum of products shares is checked by the epilogue instead."""
+    reduction = stage.reduction
+    if reduction is None or reduction.where is not TRUE or not factors_in(reduction) or not can_fail(reduction):
+        return stage
+    (term,), checks = reduction.terms, []
+    while check := next((node for node in walk(term) if _is_shared_check(node, term, reduction)), None):
+        assert isinstance(check, Select) and isinstance(check.otherwise, Fail)
+        checks.append((check.cond, check.otherwise.message))
+        term = swap(term, {check: check.then})
+    first = checked = stage.epilogue[0]
+    for valid, message in reversed(checks):
+        checked = select(valid, checked, Fail(message, first.dtype))
+    has_terms = all_of(less(0, extent) for _, extent in reduction.axes)
+    epilogue = select(has_terms, checked, first), *stage.epilogue[1:]
+    return replace(stage, reduction=reduction.having(terms=(term,)), epilogue=epilogue)
+
+
+def _is_shared_check(node: Expr, term: Expr, reduction: Reduce) -> bool:
+    match node:
+        case Select(valid, Read() as read, Fail()) if is_plain(read) and not can_fail(valid) and not reductions(valid):
+            is_nested = any(node in walk(inner) for inner in reductions(term))
+            return valid.variables.isdisjoint(dict(reduction.axes)) and path_to(node, term) is TRUE and not is_nested
+    return False
 
 
 def _is_finite(factor: Expr) -> bool:

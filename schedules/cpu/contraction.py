@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 def contractions(pattern: Pattern, target: CpuTarget) -> list[Contraction]:
     """One for each dim that lanes could run along."""
     operands = pattern.analysis.operands
-    if not operands or not pattern.reducing or can_fail(*pattern.stage.expressions) or operands[0] is operands[1]:
+    if not operands or not pattern.reducing or can_fail(pattern.stage.expressions[0]) or operands[0] is operands[1]:
         return []
 
     def suits_packing(read: Read) -> tuple[bool, int, bool]:
@@ -82,6 +82,7 @@ class Contraction:
         moving = [axis for axis, index in enumerate(self.streamed.indices) if self.vector.var in index.variables]
         wanted = self.pixels[-1:] == [self.vector] and self.load_stride not in range(-4, 5) and self.deep
         few = size_of(self.channels) < self.lanes and self.streamed.array is not self.packed.array
+        few = few and self.streamed.static is not None
         return moving[0] if wanted and few and len(moving) == len(self.vector.axes) == 1 else None
 
     def _is_phase_of_pixels(self, dim: Dim) -> bool:

@@ -69,6 +69,10 @@ def _wishes(sweep: Sweep) -> list[dict[str, int]]:
     if sweep.transposes:
         wishes += [{"rows": rows} for rows in (16, 8, 4) if rows <= sweep.lanes]
     row = -(-major.size // sweep.lanes) if major and major.fixed else 0  # in vectors
+    loaded = [read for read in sweep.stage.reads if read.static is None]
+    if major and taps > 4 and not sweep.inner and any(pattern.stride(read, major) == 1 for read in loaded):
+        # Rows at loaded positions lie far apart, so each is read in one go.
+        wishes += [{"taps": 0, "vectors": count} for count in (8, 6, 4, 3, 2) if count <= (row or 4)]
     if (
         major and 1 < row <= 8 and (major.var in pattern.analysis.tested or major.size % sweep.lanes)
     ):  # all of it in one step

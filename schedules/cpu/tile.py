@@ -47,6 +47,9 @@ class _Tile:
         self.can_copy = (
             affine or not self.overlaps and contraction.turned is None
         ) and streamed.array is not contraction.packed.array
+        self.can_copy &= streamed.static is not None
+        # A whole copy would repeat an operand at a loaded base for all that choose it, so each task copies its panel.
+        self.by_panel = contraction.packed.static is None
         self.turns = contraction.turned is not None
         self.producer = self._inlined_producer() if self.can_copy else None
         self.is_bare = streamed in (self.pattern.factors or ()) and not self.producer and not self.turns
@@ -116,6 +119,7 @@ class _Tile:
         by_panels = image * (panels if image // groups > room else 1)
         few = count < 8 <= panels  # too few strips to be the threads' only tasks
         order = "panels" if by_panels < by_strips or few and image // groups <= room else "strips"
+        order = "panels" if self.by_panel else order
         copy = "strip" if order == "strips" and not few else "whole"
         if not self.can_copy or self.is_bare and not (panels >= 4 and self._is_scattered()):
             copy = "none"
@@ -136,6 +140,7 @@ class _Tile:
         return not (
             not of.fits(shape)
             or choices["depth"] and order == "pixels"
+            or self.by_panel and order != "panels"
             or unroll > 1 and (not of.deep or of.body(shape) * unroll > LARGEST_BODY)
         )  # fmt: skip
 
@@ -157,6 +162,8 @@ class _Tile:
         if self.strip in loops and strip > 1:
             strips[-1], rest = recipe.split(strips[-1], strip, "guard", "strip", "within")
             within.insert(0, rest)
+        if self.by_panel:
+            strips, within = [], strips + within
         if depth and not within:
             return None
         panels = [loops[dim] for dim in of.phases + of.channels if dim in loops and dim not in phases]
@@ -196,7 +203,8 @@ class _Tile:
                     last=-1 if of.turned is None else of.turned,
                 )
             )
-        recipe.add(*[Pack(name, layout=(*blocks, *inner)) for name in self._packed()])
+        places = {of.packed.array.name: tasks[-1]} if self.by_panel and tasks else {}
+        recipe.add(*[Pack(name, places.get(name, ""), (*blocks, *inner)) for name in self._packed()])
         inlined: dict[str, tuple[Directive, ...]] = {self.producer: (Inline(),)} if self.producer else {}
         return {self.stage.name: recipe.finish(), **inlined}
 
@@ -220,7 +228,8 @@ class _Tile:
         of = self.of
         joined = {axis.var for dim in of.channels if len(dim.axes) > 1 for axis in dim.axes}
         reads = [read for read in self.stage.reads if is_constant(read) and read.variables & joined]
-        if (
+        is_read_once = [read for read in self.stage.reads if read.array is of.packed.array] == [of.packed]
+        if (is_read_once or not self.by_panel) and (
             is_constant(of.packed)
             or size_of(of.pixels) >= 32
             or self.pattern.stride(of.packed, of.vector) not in (0, 1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.dsl.analysis import Analysis, has_fixed_sizes
+from tilewright.dsl.analysis import Analysis, has_fixed_sizes, is_plain
 from tilewright.dsl.conditions import all_of, conjuncts, inside
 from tilewright.dsl.editing import swap_nodes
 from tilewright.dsl.errors import ScheduleError
@@ -141,16 +141,22 @@ def pack_with_padding(
     return swap_nodes(stage, swaps), copies
 
 
-def loop_operands(stage: Stage, array: Array) -> list[Expr]:
-    """What a copy by loops holds: each read of `array`, with all around it that moves with the same loops."""
+def loop_operands(stage: Stage, array: Array, loaded: bool = False) -> list[Expr]:
+    """What a copy by loops holds: each read of `array`, with all around it that moves with the same loops.
+
+    With `loaded`, a tensor that is read at loaded indices alone is copied too, for the loops that choose them.
+    """
     found: list[Expr] = []
-    static = _static_reads(stage, array)
-    if static and not any(map(stage.has_loops_for, static)):
+    own = [read for read in stage.reads if read.array is array]
+    is_chosen = loaded and all(read.static is None and is_plain(read) for read in own)
+    copied = own if is_chosen else _static_reads(stage, array)
+    if copied and not any(map(stage.has_loops_for, copied)):
         raise ScheduleError(f"cannot copy {array.name} by loops: it is read inside a reduction that has none")
-    for read in filter(stage.has_loops_for, static):
+    for read in filter(stage.has_loops_for, copied):
 
         def moves_along(node: Expr, read: Read = read) -> bool:
             constant = not isinstance(node, Read) or isinstance(node.array, Constant) and node.static is not None
+            constant = constant or node in walk(*read.indices)
             return constant and all(var.is_size or var in read.variables for var in node.variables)
 
         found += _operands(stage, read, moves_along)
@@ -170,7 +176,7 @@ def pack_by_loops(
     moving = [loop for loop in loops.order if loop not in fixed and loop not in layout] + layout
     copies: list[Gather] = []
     swaps: dict[Expr, Expr] = {}
-    for operand in loop_operands(stage, array):
+    for operand in loop_operands(stage, array, loaded=True):
         used = [loop for loop in moving if loop.var in operand.variables]
         axes, values = fresh_axes([loop.axis for loop in used])
         copy = _copy_of(array, tuple(loop.extent for loop in used), operand, name)

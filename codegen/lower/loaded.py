@@ -1,0 +1,66 @@
+"""Accesses at loaded indices. If the lanes share those, they are scalars, and the access is as dense as any other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from tilewright.codegen import ir
+from tilewright.codegen.lower.access import Accesses
+from tilewright.codegen.lower.indices import Lanes, lanewise, logic
+from tilewright.codegen.lower.storage import Storage
+from tilewright.dsl.dtypes import INT64
+from tilewright.dsl.expr import Axis, cast, const
+from tilewright.dsl.facts import Facts
+from tilewright.dsl.index import Index, fresh_var, maximum
+from tilewright.dsl.nodes import Expr
+
+
+@dataclass(frozen=True)
+class LoadedAccess:
+    """In a position, the indices that were loaded are loop IR values already. Where a mask holds, it lies inside."""
+
+    code: Accesses
+    storage: Storage
+    facts: Facts
+    lanes: Lanes
+
+    def load(self, at: Sequence[Expr], mask: Expr) -> Expr:
+        """Lanes that lie outside have unspecified values."""
+        if not self._is_shared(at):
+            return self.code.load_scattered(self._scattered(at), mask)
+        with self._named(at) as (indices, facts):
+            return self.code.load(replace(self.storage, covers_loops=False), indices, facts, self.lanes)
+
+    def store(self, at: Sequence[Expr], value: Expr, mask: Expr) -> None:
+        if not self._is_shared(at):
+            self.code.store_scattered(self._scattered(at), value, mask)
+            return
+        with self._named(at) as (indices, facts):
+            self.code.store(self.storage, indices, value, mask, facts, self.lanes)
+            self.code.flush()
+
+    def _is_shared(self, at: Sequence[Expr]) -> bool:
+        return self.lanes.count > 1 and all(isinstance(index, Index) or index.lanes == 1 for index in at)
+
+    def _scattered(self, at: Sequence[Expr]) -> ir.Address:
+        return self.code.scattered_address(self.storage, at, self.facts, self.lanes)
+
+    @contextmanager
+    def _named(self, at: Sequence[Expr]) -> Iterator[tuple[list[Index], Facts]]:
+        """The position with a counter for each loaded index. One that lies outside counts as 0, and needs no mask."""
+        speller, zero = self.code.speller, const(0, INT64)
+        indices: list[Index] = []
+        axes: list[Axis] = []
+        with ExitStack() as bound:
+            for index, extent in zip(at, self.storage.shape, strict=True):
+                if isinstance(index, Index):
+                    indices.append(index)
+                    continue
+                limit = cast(speller.index(extent, self.facts), INT64)
+                is_inside = logic("and", lanewise("le", zero, index), lanewise("lt", index, limit))
+                axes.append(Axis(fresh_var("loaded"), maximum(extent, 1)))
+                bound.enter_context(speller.rebound(axes[-1].var, ir.choose(is_inside, index, zero)))
+                indices.append(axes[-1].var.index)
+            yield indices, self.facts.over(axes)
