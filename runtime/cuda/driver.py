@@ -102,11 +102,7 @@ class Card:
     def __init__(self, index: int) -> None:
         self.index, self.api = index, driver()
         self._context = checked(self.api.cuDevicePrimaryCtxRetain(checked(self.api.cuDeviceGet(index))))
-        self._handle = int(self._context)
-
-    def is_current(self) -> bool:
-        status, context = self.api.cuCtxGetCurrent()
-        return not status and int(context) == self._handle
+        self.handle = int(self._context)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

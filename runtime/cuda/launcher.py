@@ -47,11 +47,22 @@ def _helpers(card: Card, unit: int) -> Module:
     return Module(card, fill_template(Path(__file__).with_name("helpers.ptx"), bits=8 * unit))
 
 
+def _configuration(card: Card, groups: int, items: int, stream: int) -> Any:
+    config = card.api.CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.hStream = groups, items, stream
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    return config
+
+
 def _launch_once(card: Card, function: Any, groups: int, items: int, stream: int, arguments: Sequence[int]) -> None:
     values = (ctypes.c_int64 * len(arguments))(*arguments)
     pointers = _pointers(values, range(len(arguments)))
     with card.current():
-        checked(card.api.cuLaunchKernel(function, groups, 1, 1, items, 1, 1, 0, stream, ctypes.addressof(pointers), 0))
+        checked(
+            card.api.cuLaunchKernelEx(
+                _configuration(card, groups, items, stream), function, ctypes.addressof(pointers), 0
+            )
+        )
 
 
 def copy_view(card: Card, view: View, dense: int, stream: int, *, to_view: bool) -> None:
@@ -129,7 +140,9 @@ class Plan:
         self._lock = threading.Lock()
         self.in_place = launcher.artifact.in_place
         copies = {pair.copy: pair for pair in self.in_place}
-        self._launches: list[tuple[Any, int, int, int, InPlace | None, object]] = []
+        self._launches: list[tuple[Any, Any, int, InPlace | None, object]] = []
+        self._stream = DEFAULT_STREAM  # in each launch's configuration
+        self._launch_kernel, self._current_context = self._card.api.cuLaunchKernelEx, self._card.api.cuCtxGetCurrent
         for number, (launch, function) in enumerate(zip(code.launches, launcher.functions, strict=True)):
             groups = evaluate_index(launch.groups, values)
             if groups > _MAX_GROUPS:
@@ -137,13 +150,14 @@ class Plan:
             if groups > 0:
                 first = flag if launch.checks else flag + 1
                 pointers = _pointers(self._slots, [*launch.buffers, *range(first, len(initial))])
-                address = ctypes.addressof(pointers)
-                self._launches.append((function, groups, launch.group_size, address, copies.get(number), pointers))
+                config = _configuration(launcher.card, groups, launch.group_size, self._stream)
+                self._launches.append((config, function, ctypes.addressof(pointers), copies.get(number), pointers))
 
     def launch(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
         """`addresses` are those of the inputs and outputs, dense and aligned; `scratch` that of `scratch_bytes`."""
         card = self._card
-        if not card.is_current():
+        status, context = self._current_context()
+        if status or int(context) != card.handle:
             with card.current():
                 return self.launch(addresses, scratch, stream)
         if stream and is_capturing(stream):
@@ -155,10 +169,14 @@ class Plan:
             if scratch:
                 first = self._first_temporary
                 self._slots[first : first + len(self._starts)] = [scratch + start for start in self._starts]
-            for function, groups, items, pointers, copy, _ in self._launches:
+            if stream != self._stream:
+                for config, *_ in self._launches:
+                    config.hStream = stream
+                self._stream = stream
+            for config, function, pointers, copy, _ in self._launches:
                 if copy and addresses[copy.input] == addresses[copy.output]:
                     continue
-                reply = card.api.cuLaunchKernel(function, groups, 1, 1, items, 1, 1, 0, stream, pointers, 0)
+                reply = self._launch_kernel(config, function, pointers, 0)
                 if reply[0]:
                     checked(reply)
         if self._checks:

@@ -16,17 +16,13 @@ from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.cuda.driver import DEFAULT_STREAM, Card, card_at, card_count, is_capturing
 from tilewright.runtime.cuda.launcher import ALIGNMENT, Launcher, Plan, copy_view
 from tilewright.runtime.cuda.libraries import Library, current_stream, view_of
-from tilewright.runtime.cuda.torch_calls import TorchCall
+from tilewright.runtime.cuda.torch_calls import Repeats, TorchCall
 from tilewright.runtime.cuda.views import View, dense_strides
 from tilewright.runtime.memory import HostArray, aligned_copy, empty_aligned, is_dense, overlap
 from tilewright.runtime.sizes import GivenSizes, Solution
 from tilewright.runtime.targets import CudaTarget
 
 _REMEMBERED_PLANS = 256
-
-
-def _layouts(inputs: int, tensors: Sequence[Any]) -> tuple[Any, ...]:
-    return inputs, *[(x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in tensors]
 
 
 def _needs_no_copy(view: View) -> bool:
@@ -74,21 +70,20 @@ class CudaRunner:
         self._input_count = len(artifact.signature.inputs)
         launchers = functools.cache(functools.partial(Launcher, artifact))
         self._plan = functools.lru_cache(_REMEMBERED_PLANS)(functools.partial(_make_plan, launchers))
-        self._torch_calls: dict[tuple[Any, ...], TorchCall] = {}
+        self._into_new, self._into_given = Repeats(), Repeats()
         assert isinstance(artifact.code.target, CudaTarget)
         index = artifact.code.target.index
         self._card = card_at(index if index < card_count() else 0)
         launchers(self._card)
 
     def replay(self, arrays: tuple[Any, ...], out: Any) -> Any:
-        values = arrays if out is None else arrays + out if type(out) is tuple and out else (*arrays, out)
-        try:
-            call = self._torch_calls[_layouts(len(arrays), values)]
-            if out is None:
-                return self._arguments.result(call(arrays))
-            return self._arguments.result(values[len(arrays) :]) if call.write(values) else None
-        except (AttributeError, KeyError, RuntimeError, ValueError):  # a new layout, or a fault that `call` explains
+        if len(arrays) != self._input_count:
             return None
+        if out is None:
+            results = self._into_new.run(arrays)
+            return results and self._arguments.result(results)
+        outputs = out if type(out) is tuple else (out,)
+        return self._arguments.result(outputs) if self._into_given.write(arrays, outputs) else None
 
     def torch_call(
         self, described: Sequence[Any], given: GivenSizes, device: Any, layouts: Sequence[tuple[Any, Any, Any]]
@@ -101,16 +96,13 @@ class CudaRunner:
         passed = [value for value in values if value is not None]
         if not passed or len(passed) not in (self._input_count, len(values)):
             return
-        if all(is_torch_tensor(x) and x.is_cuda and x.is_contiguous() and not x.is_neg() for x in passed):
+        if all(is_torch_tensor(x) and x.is_cuda and x.is_contiguous() for x in passed):
             outputs = zip(solution.output_shapes, self._arguments.signature.outputs, strict=True)
             layouts = [
                 (shape, dense_strides(shape, 1), getattr(sys.modules["torch"], y.dtype.name)) for shape, y in outputs
             ]
-            if len(self._torch_calls) >= _REMEMBERED_PLANS:
-                self._torch_calls = {}
-            self._torch_calls[_layouts(self._input_count, passed)] = self.torch_call(
-                views, (), passed[0].device, layouts
-            )
+            repeats = self._into_new if len(passed) < len(values) else self._into_given
+            repeats.remember(passed, self.torch_call(views, (), passed[0].device, layouts))
 
     def _view(self, position: int, value: Any, stream: int) -> View | HostArray | None:
         if value is None and position >= self._input_count:

@@ -1,4 +1,7 @@
-"""The short way from PyTorch's tensors to a launch, for calls whose like has been checked."""
+"""The short way from PyTorch's tensors to a launch, for calls whose like has been checked.
+
+A launch takes about 4 us and a new tensor 3, so every Python call and lookup here counts: hence the plain loops.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,12 @@ from typing import Any
 from tilewright.dsl.torch_tensors import announce_write, data_address
 from tilewright.runtime.cuda.launcher import ALIGNMENT, Plan
 
+_REMEMBERED_CALLS = 256
+
 
 @functools.cache
 def _streams(card: int) -> dict[int, int]:
-    """The driver's handles by PyTorch's numbers, which are three times as quick to ask for."""
+    """The driver's handles by PyTorch's numbers, which are four times as quick to ask for."""
     return {}
 
 
@@ -21,49 +26,100 @@ class TorchCall:
     """Takes dense tensors on one card. `layouts` holds the shape, strides and dtype of each result."""
 
     def __init__(self, plan: Plan, device: Any, layouts: Sequence[tuple[Any, Any, Any]]) -> None:
-        self._plan, self._device, self._layouts = plan, device, layouts
-        self._torch, self._index, self._streams = sys.modules["torch"], device.index, _streams(device.index)
+        self._torch = torch = sys.modules["torch"]
+        self.plan, self._index, self._streams = plan, device.index, _streams(device.index)
+        self._current_stream = torch.accelerator.current_stream
+
+        def allocator(dtype: Any) -> Any:
+            return torch.empty(0, dtype=dtype, device=device).new_empty_strided  # needs no keywords, which are slow
+
+        self._empty_scratch = functools.partial(allocator(torch.uint8), (plan.scratch_bytes,), (1,))
+        self._empty_results = [functools.partial(allocator(dtype), shape, strides) for shape, strides, dtype in layouts]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """Into new tensors. Plain loops, since each comprehension would cost a fiftieth of the call."""
-        addresses, outputs, copies = [], [], []
-        for tensor in inputs:
-            address = tensor.data_ptr()
-            if address % ALIGNMENT:
-                copies.append(tensor.clone())
-                address = copies[-1].data_ptr()
-            addresses.append(address or data_address(tensor))
-        for shape, strides, dtype in self._layouts:
-            tensor = self._torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+        aligned = [x.clone() if x.data_ptr() % ALIGNMENT else x for x in inputs]
+        return self.launch(list(map(data_address, aligned)))
+
+    def launch(self, addresses: list[int], allocate: bool = True) -> list[Any]:
+        """`addresses` are those of the inputs and, unless it is to `allocate` and return them, of the results."""
+        plan, outputs = self.plan, []
+        for empty in self._empty_results if allocate else ():
+            tensor = empty()
             outputs.append(tensor)
             addresses.append(tensor.data_ptr() or data_address(tensor))
-        self._launch(addresses)
+        number = self._current_stream(self._index).stream_id
+        if number not in self._streams:
+            self._streams[number] = self._torch.cuda.current_stream(self._index).cuda_stream
+        if plan.scratch_bytes:
+            scratch = self._empty_scratch()
+            plan.launch(addresses, scratch.data_ptr(), self._streams[number])
+        else:
+            plan.launch(addresses, 0, self._streams[number])
         return outputs
 
-    def write(self, tensors: Sequence[Any]) -> bool:
-        """On the inputs and then the outputs. Does nothing, and says so, if any of them would need a copy."""
-        spans = [(data_address(tensor), tensor.nbytes) for tensor in tensors]
-        if any(start % ALIGNMENT for start, _ in spans):
-            return False
-        for source, result, _ in self._plan.in_place:
-            if spans[source] == spans[result]:
-                spans[source] = spans[source][0], 0  # the output stands for both
-        for position in range(len(tensors) - len(self._layouts), len(tensors)):
-            start, size = spans[position]
-            if any(max(start, other) < min(start + size, other + length) for other, length in spans[:position]):
-                return False
-            announce_write(tensors[position])
-        self._launch([start for start, _ in spans])
-        return True
 
-    def _launch(self, addresses: list[int]) -> None:
-        torch, plan = self._torch, self._plan
-        number = torch.accelerator.current_stream(self._index).stream_id
-        stream = self._streams.get(number)
-        if stream is None:
-            stream = self._streams[number] = torch.cuda.current_stream(self._index).cuda_stream
-        if plan.scratch_bytes:
-            scratch = torch.empty_strided((plan.scratch_bytes,), (1,), dtype=torch.uint8, device=self._device)
-            plan.launch(addresses, scratch.data_ptr(), stream)
-        else:
-            plan.launch(addresses, 0, stream)
+class Repeats:
+    """Calls by the layouts of their tensors. None stands for an optional tensor that is left out."""
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[Any, ...], TorchCall] = {}
+        self._plain: tuple[type, ...] = ()
+
+    def _read(self, tensors: Sequence[Any], refuse_grad: bool) -> tuple[tuple[Any, ...], list[int]]:
+        """Their layouts and addresses, or nothing if a kernel cannot take them as they are."""
+        layouts: list[Any] = []
+        addresses = []
+        for x in tensors:
+            if x is None:
+                layouts.append(None)
+                continue
+            if type(x) not in self._plain or refuse_grad and x.requires_grad or x.is_neg():
+                return (), []
+            address = x.data_ptr()
+            if address % ALIGNMENT or not address:
+                return (), []
+            addresses.append(address)
+            layouts += x.shape, x.dtype, x.get_device(), x.is_contiguous() or x.stride()
+        while layouts and layouts[-1] is None:
+            layouts.pop()
+        return tuple(layouts), addresses
+
+    def remember(self, tensors: Sequence[Any], call: TorchCall) -> None:
+        torch = sys.modules["torch"]
+        self._plain = torch.Tensor, torch.nn.Parameter
+        if len(self._calls) >= _REMEMBERED_CALLS:
+            self._calls = {}
+        if key := self._read(tensors, False)[0]:
+            self._calls[key] = call
+
+    def run(self, inputs: Sequence[Any], refuse_grad: bool = False) -> list[Any] | None:
+        """New results, or None if this is no repeat."""
+        try:
+            key, addresses = self._read(inputs, refuse_grad)
+            call = self._calls.get(key)
+            return call and call.launch(addresses)
+        except (RuntimeError, ValueError):  # a tensor without memory of its own, as under torch.func
+            return None
+
+    def write(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        """Whether this is a repeat, and its outputs lie apart from all else. Only then is it run."""
+        tensors = [*inputs, *outputs]
+        try:
+            key, addresses = self._read(tensors, False)
+            call = self._calls.get(key)
+            if call is None or len(addresses) < len(tensors):
+                return False
+            spans = [(start, start + x.nbytes) for start, x in zip(addresses, tensors, strict=True)]
+            for source, result, _ in call.plan.in_place:
+                if spans[source] == spans[result]:
+                    spans[source] = 0, 0  # the output stands for both
+            for position, y in enumerate(outputs, len(inputs)):
+                start, end = spans[position]
+                for other_start, other_end in spans[:position]:
+                    if other_start < end and start < other_end:
+                        return False
+                announce_write(y)
+        except (RuntimeError, ValueError):
+            return False
+        call.launch(addresses, allocate=False)
+        return True

@@ -28,6 +28,7 @@ def numbers(address, count):
 
 class FakeDriver:
     CUdevice_attribute = SimpleNamespace(**{f"CU_DEVICE_ATTRIBUTE_{name}": name for name in NAMES})
+    CUlaunchConfig = SimpleNamespace
     CUstreamCaptureMode = enum.Enum("Mode", "CU_STREAM_CAPTURE_MODE_RELAXED")
     CUpointer_attribute = enum.Enum("Attribute", "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL")
 
@@ -112,7 +113,8 @@ class FakeDriver:
     def cuModuleGetFunction(self, module, name):
         return OK, (*module, name.decode())
 
-    def cuLaunchKernel(self, function, groups, _gy, _gz, items, _iy, _iz, _shared, stream, pointers, _extra):
+    def cuLaunchKernelEx(self, config, function, pointers, extra):
+        groups, items, stream = config.gridDimX, config.blockDimX, config.hStream
         context, source, name = function
         if context != self.contexts[-1]:
             return (Status.CUDA_ERROR_INVALID_CONTEXT,)

@@ -36,6 +36,18 @@ def test_pytorch(torch):
     assert_same(torch.from_dlpack(own).cpu().numpy(), numbered(3, 4))
 
 
+def test_a_tensor_is_updated_in_place(torch):
+    @tw.op
+    def count(totals, index):
+        return tw.scatter(totals.shape, index.shape, lambda n: index[n], lambda n: 1, init=totals)
+
+    totals, index = torch.zeros(4, dtype=torch.int32, device="cuda"), torch.tensor([3, 0, 3], device="cuda")
+    kernel = tw.compile(count, totals, index, target="cuda")
+    for _ in range(3):
+        kernel(totals, index, out=totals)
+    assert kernel(totals, index, out=torch.empty_like(totals)).tolist() == [4, 0, 0, 8]
+
+
 def test_work_follows_the_current_stream(torch):
     kernel, x = compile_mirror("cuda"), torch.zeros(5, 4, dtype=torch.int16, device="cuda")
     kernel(x)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.autograd.forward_ad import unpack_dual
 
 import tilewright as tw
 from tilewright.declare import Op, definition_of, program_of
@@ -22,13 +21,13 @@ from tilewright.dsl.spec import extents
 from tilewright.dsl.trace import Definition
 from tilewright.interop.torch.calls import Call, Result, plan_call
 from tilewright.interop.torch.layouts import CHANNELS_LAST, Order, from_stored, in_order, memory_order, to_stored
+from tilewright.runtime.cuda.torch_calls import Repeats, TorchCall
 from tilewright.runtime.kernel import Kernel, artifact_of
 from tilewright.runtime.sizes import solve_sizes
 from tilewright.schedules.lookup import ScheduleArgument
 
 Tensors: TypeAlias = Sequence[torch.Tensor | None]
 _KEPT_KERNELS = 256
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Parameter(NamedTuple):
@@ -73,6 +72,7 @@ class Bridge(ABC):
     def __init__(self, name: str, parameters: Sequence[Parameter]) -> None:
         self.name, self.parameters = name, parameters
         self._calls: dict[Any, Call] = {}
+        self.repeats = Repeats()  # of the calls that are one launch on the tensors as they are
 
     @abstractmethod
     def _results(self, tensors: Tensors) -> list[Result]:
@@ -111,30 +111,6 @@ class Bridge(ABC):
             for y in self._results(tensors)
         ]
 
-    def relaunch(self, tensors: Tensors) -> list[torch.Tensor] | None:
-        """Repeat a call on CUDA tensors that autograd has no interest in, or else return None.
-
-        This goes round PyTorch's dispatcher, which takes as long as the launch itself.
-        """
-        key: list[Any] = []
-        given = []
-        try:
-            for x in tensors:
-                if x is None:
-                    key.append(x)
-                    continue
-                if type(x) not in _PLAIN or not x.is_cuda or x.is_neg() or x.requires_grad and torch.is_grad_enabled():
-                    return None
-                key.append((x.shape, x.stride(), x.dtype, x.device))
-                given.append(x)
-            while key[-1] is None:  # as the dispatcher drops them
-                key.pop()
-            call = self._calls[tuple(key)]
-            in_forward_mode = unpack_dual(given[0]).primal is not given[0]  # type: ignore[no-untyped-call]
-            return None if in_forward_mode else call(given)
-        except (LookupError, RuntimeError, ValueError):  # new, or a wrapper with no memory of its own
-            return None
-
     def run(self, *tensors: torch.Tensor | None) -> list[torch.Tensor]:
         try:
             key = tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors])
@@ -146,6 +122,8 @@ class Bridge(ABC):
             call = self._plan(tensors, self._device(tensors))
             # Replaced, not changed, as other threads may be reading it.
             self._calls = dict([(key, call), *self._calls.items()][:_KEPT_KERNELS])
+            if isinstance(call, TorchCall):
+                self.repeats.remember(tensors, call)
         return call([x for x in tensors if x is not None])
 
 

@@ -8,12 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_compiling
 from torch.func import debug_unwrap
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function
 
 from tilewright.dsl.errors import Error
 from tilewright.interop.torch.bridge import Bridge, Parameter, Tensors
+
+_PROBE = torch.empty(0, device="cpu")
 
 
 def _flat(args: Sequence[Any]) -> list[Any]:
@@ -29,6 +34,11 @@ def _declared(position: int, parameter: Parameter) -> str:
 
 def _has_tangent(tensors: Tensors) -> bool:
     return any(x is not None and unpack_dual(x).tangent is not None for x in tensors)  # type: ignore[no-untyped-call]
+
+
+def _in_forward_mode() -> bool:
+    """Quicker than asking each tensor for its tangent. Outside that mode, anything is its own primal."""
+    return unpack_dual(_PROBE)[0] is not _PROBE  # type: ignore[no-untyped-call]
 
 
 class _Registration:
@@ -121,11 +131,11 @@ class _Registration:
 
     def call(self, tensors: Tensors) -> Any:
         """The results, by the quickest way that leaves nothing of PyTorch's uninformed."""
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self._traced(tensors)
-        observed = self.customised or has_torch_function(tensors) or torch.jit.is_tracing()  # type: ignore
-        if not observed and (results := self.bridge.relaunch(tensors)):
-            return results
+        observed = self.customised or has_torch_function(tensors) or is_tracing()  # type: ignore[no-untyped-call]
+        if not (observed or _in_forward_mode()) and (results := self.bridge.repeats.run(tensors, is_grad_enabled())):
+            return results  # round PyTorch's dispatcher, which would take as long as the launch
         given = [x for x in tensors if isinstance(x, torch.Tensor)]
         if any(debug_unwrap(x, recurse=False) is not x for x in given):
             return self._differentiable(tensors, transformed=True)
@@ -182,7 +192,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: _Registration, *tensors: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        results = tuple(op.bridge.relaunch(tensors) or op.bare(tensors))
+        results = tuple(op.bridge.repeats.run(tensors) or op.bare(tensors))
         _remember(ctx, (op, *tensors), results)
         return results
 

@@ -194,5 +194,6 @@ def full(out: Expected, _: Any, value: Any, **placement: Any) -> Any:
 def arange(out: Expected, start: Any, end: Any, step: Any = 1, **placement: Any) -> Any:
     only_if(not placement.get("pin_memory"), "the result is pinned")
     if is_float(as_scalar(start).dtype) or is_float(as_scalar(step).dtype):
+        only_if(is_float(out.dtype), "it counts integers in steps of a float")
         return tw.compute(out.shape, lambda i: i.astype(FLOAT64) * step + start)
     return tw.compute(out.shape, lambda i: (i * step + start).astype(INT64))
