@@ -56,7 +56,7 @@ def test_integers_and_promotion(torch, backend, device):
 def test_moving_elements(torch, backend, device, dynamic):
     functional = torch.nn.functional
 
-    def everything(x, i):
+    def everything(x, i, nothing):
         changed = x.clone()
         changed[1:, ::2] *= 2
         changed[:, -1] = 7
@@ -66,12 +66,12 @@ def test_moving_elements(torch, backend, device, dynamic):
             *(x.repeat(2, 1, 2, 1), x.tril(), x.roll(1, 1), changed, functional.pad(x, (1, -1, 0, 2), value=3)),
             *(functional.pad(x, (2, 1), "reflect"), functional.pad(x, (2, 1), "replicate")),
             *(x[i], x[:, -i], x[i, :, i[0]], x[:, i, -1 - i], x.index_select(1, i[0]), x[0].gather(1, i)),
-            functional.embedding(i, x[0]),
+            *(functional.embedding(i, x[0]), torch.cat([nothing, x], 1)),
         ]
         return [each + 1 for each in moved]
 
     x, i = torch.randn(3, 4, 5, device=device), torch.tensor([[0, 2], [1, 1]], device=device)
-    backend.check(everything, x, i, dynamic=dynamic)
+    backend.check(everything, x, i, x.new_empty(0), dynamic=dynamic)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.dsl.dtypes import INT64, is_integer
 from tilewright.dsl.handles import Tensor
-from tilewright.interop.torch.backend.table import Expected, converted, only_if, rule
+from tilewright.interop.torch.backend.table import Expected, converted, is_empty, only_if, rule
 from tilewright.ops._attributes import surely
 from tilewright.ops._layouts import swapped
 
@@ -89,7 +89,7 @@ def select_scatter(out: Expected, x: Tensor, part: Tensor, dim: int, index: Any)
 
 @rule("cat")
 def cat(out: Expected, parts: Sequence[Tensor], dim: int = 0) -> Any:
-    return ops.concat(*[converted(part, out.dtype) for part in parts], axis=dim)
+    return ops.concat(*[converted(part, out.dtype) for part in parts if not is_empty(part)], axis=dim)
 
 
 @rule("flip")

@@ -16,6 +16,7 @@ from tilewright.dsl.dtypes import BOOL, DType, is_float, value_range, working_dt
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
 from tilewright.dsl.scalars import Scalar
+from tilewright.ops._attributes import surely
 
 
 class Expected(NamedTuple):
@@ -38,6 +39,10 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 def only_if(condition: Any, otherwise: str) -> None:
     if not condition:
         raise Error(otherwise)
+
+
+def is_empty(x: Tensor) -> bool:
+    return any(surely(size == 0) for size in x.shape)
 
 
 def converted(value: Any, dtype: DType) -> Any:

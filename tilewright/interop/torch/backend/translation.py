@@ -17,7 +17,7 @@ from tilewright.dsl.handles import Tensor
 from tilewright.interop.torch.backend import pointwise, reductions, shapes, windows  # noqa: F401  they fill the table
 from tilewright.interop.torch.backend.decompositions import decomposed
 from tilewright.interop.torch.backend.sizes import Sizes
-from tilewright.interop.torch.backend.table import RULES, Expected, converted, only_if
+from tilewright.interop.torch.backend.table import RULES, Expected, converted, is_empty, only_if
 from tilewright.ops._attributes import surely
 
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -101,8 +101,8 @@ class Translation:
         rule = RULES.get(name) or RULES.get(name.rpartition(".")[0])
         if rule is None:
             return self._conformed(self._apply_parts(node, tensor), value_of(node))
-        for each in tensor_inputs(node):
-            only_if(not any(surely(size == 0) for size in tensor(each).shape), "a tensor is empty")
+        if rule is not shapes.cat:  # a cache of keys and values starts out empty
+            only_if(not any(is_empty(tensor(each)) for each in tensor_inputs(node)), "a tensor is empty")
         args, kwargs = map_arg((node.args, node.kwargs), lambda each: self._argument(each, tensor))
         return self._conformed(rule(self._expected(value_of(node)), *args, **kwargs), value_of(node))
 
