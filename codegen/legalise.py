@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tilewright.codegen.ir import Module, apply, choose, constant_lanes, fold, like, map_bodies, map_values
 from tilewright.codegen.vector_math import FUNCTIONS, at_most, with_sign_of
+from tilewright.dsl.dots import DOTS, Field
 from tilewright.dsl.dtypes import (
     BOOL,
     FLOAT16,
@@ -38,6 +40,7 @@ class Legaliser:
         self._cpu = target if isinstance(target, CpuTarget) else None
         # Without F16C, LLVM calls helpers that neither the JIT nor every C library has.
         self._converts_half = not self._cpu or "f16c" in self._cpu.features or self._cpu.triple.startswith("aarch64")
+        self._dots = target.can.dot_products
         self._done: dict[Expr, Expr] = {}
 
     def __call__(self, value: Expr) -> Expr:
@@ -75,6 +78,10 @@ class Legaliser:
             if op in ("lt", "le"):
                 args = tuple(Cast(arg, UINT8) for arg in args)
             return args[0] if op == "abs" else Call(_ON_BOOL.get(op, op), args)
+        if op in DOTS:
+            return Call(op, (like(args[0], 0), *args)) if op in self._dots else _spelled_out_dot(op, *args)
+        if op == "add" and isinstance(dot := args[1], Call) and dot.op in DOTS and _uniform(dot.args[0]) == 0:
+            return Call(dot.op, (args[0], *dot.args[1:]))
         if not is_float(dtype):
             return _integer_call(op, *args)
         if op in FUNCTIONS and self._cpu and dtype == FLOAT32:
@@ -112,6 +119,17 @@ def _integer_call(op: str, *args: Expr) -> Expr:
         case "fma":
             return apply("add", apply("mul", *args[:2]), args[2])
     return Call(op, args)
+
+
+def _spelled_out_dot(op: str, left: Expr, right: Expr) -> Expr:
+    def part(word: Expr, field: Field, position: int) -> Expr:
+        if field.is_signed:
+            return apply("shr", apply("shl", word, 32 - field.bits * (position + 1)), 32 - field.bits)
+        return apply("and", apply("shr", word, field.bits * position), (1 << field.bits) - 1)
+
+    dot = DOTS[op]
+    products = [apply("mul", part(left, dot.left, n), part(right, dot.right, n)) for n in range(dot.terms)]
+    return functools.reduce(lambda total, product: apply("add", total, product), products)
 
 
 def _negated(integer: Expr) -> Expr:

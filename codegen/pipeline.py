@@ -24,7 +24,7 @@ from tilewright.codegen.nest import Nest
 from tilewright.codegen.normalise import normalise
 from tilewright.codegen.opencl.emit import emit_opencl
 from tilewright.codegen.printing import print_axes, print_bounds, print_nests, print_stages
-from tilewright.codegen.rewrite import constants, fusion, hoisting, layouts, phases, reductions, scales
+from tilewright.codegen.rewrite import constants, dot_products, fusion, hoisting, layouts, phases, reductions, scales
 from tilewright.codegen.verify import Malformed, verify_graph, verify_module, verify_nest, verify_plans
 from tilewright.dsl.editing import name_axes
 from tilewright.dsl.facts import Facts
@@ -80,6 +80,10 @@ def _rewrite(change: Callable[[Graph], Graph]) -> Callable[[Work], Work]:
 
 def _name_axes(graph: Graph) -> Graph:
     return graph.with_stages(map(name_axes, graph.stages))
+
+
+def _use_dot_products(work: Work) -> Work:
+    return replace(work, graph=dot_products.use_dot_products(work.graph, work.target))
 
 
 def _choose_sketches(work: Work) -> Work:
@@ -165,6 +169,7 @@ PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "split_phases": (_rewrite(phases.split_phases), STAGES),
     "pad_operands": (_rewrite(reductions.pad_operands), STAGES),
     "name_axes": (_rewrite(_name_axes), STAGES),
+    "use_dot_products": (_use_dot_products, STAGES),
     "choose_sketches": (_choose_sketches, SCHEDULE),
     "split_reductions": (_split_reductions, STAGES),
     "plan": (_plan, BOUNDS),
@@ -176,7 +181,7 @@ PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "emit": (_emit, SOURCE),
     "assemble": (_assemble, OBJECT),
 }
-_LAST_REWRITE = "name_axes"  # schedules are written against its result
+_LAST_REWRITE = "use_dot_products"  # schedules are written against its result
 
 
 def run_passes(work: Work, after: str | None = None, last: str = "assemble") -> Work:

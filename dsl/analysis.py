@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import TRUE, Comparison, comparisons
+from tilewright.dsl.dots import DOTS
 from tilewright.dsl.dtypes import FLOAT16, FLOAT32
 from tilewright.dsl.expr import Call, Cast, Const, Fail, Read, Reduce, Reducer, Select, cast, reads, select, walk
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, Max, Min, Phase, Var, product
@@ -173,8 +174,14 @@ class Analysis:
         return self.reducer is not None and self.reducer.is_ordered
 
     @cached_property
+    def dot(self) -> Call | None:
+        """The term, if it is a dot product of words."""
+        term = self.stage.reduction.terms[0] if self.stage.reduction else None
+        return term if isinstance(term, Call) and term.op in DOTS else None
+
+    @cached_property
     def factors(self) -> Factors | None:
-        return factors_in(self.stage.reduction)
+        return Factors(*self.dot.args) if self.dot else factors_in(self.stage.reduction)
 
     @cached_property
     def operands(self) -> tuple[Read, Read] | None:

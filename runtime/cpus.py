@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from tilewright.dsl.errors import Error
@@ -96,11 +97,15 @@ def _named_cpus() -> dict[str, CpuTarget]:
         _x86(level, "x86_64-unknown-linux-gnu", level, features, 32 * KIB, l2 * KIB)
         for (level, features), l2 in zip(_X86_LEVELS.items(), (256, 512, 1024), strict=True)
     ]
+    for level, feature in ("x86-64-v3", "avxvnni"), ("x86-64-v4", "avx512vnni"):
+        plain = next(target for target in targets if target.name == level)
+        targets.append(replace(plain, name=f"{level}:vnni", features=plain.features | {feature}))
     for system, triple in (
         ("aarch64", "aarch64-unknown-linux-gnu"),
         ("aarch64-android", "aarch64-unknown-linux-android"),
     ):
         targets.append(_arm(system, triple, "generic", _ARMV8, 32 * KIB, 256 * KIB))
+        targets.append(_arm(f"{system}:dotprod", triple, "generic", _ARMV8 | {"dotprod"}, 32 * KIB, 256 * KIB))
         for core, (features, l1, l2) in _ARM_CORES.items():
             targets.append(_arm(f"{system}:{core}", triple, core, features, l1 * KIB, l2 * KIB))
     return {target.name: target for target in targets}

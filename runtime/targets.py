@@ -6,12 +6,13 @@ import functools
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilewright.runtime.capabilities import MMA_SYNC, Capabilities
+from tilewright.runtime.capabilities import ARM_DOTPROD, MMA_SYNC, PMADDWD, VNNI, Capabilities
 from tilewright.runtime.costs import CPU_DEVICE, NVIDIA, OTHER_GPU, CpuCosts, GpuCosts
 
 CACHE_LINE = 64  # bytes
 ACCESS_BYTES = 16  # the widest load or store of one work-item
 IMAGE_WIDTH = 1024  # texels in a row of every image; the least that OpenCL guarantees is 2048
+_DOTS = {"ssse3": PMADDWD, "dotprod": ARM_DOTPROD}  # by the feature that brings them
 _cpu_costs = functools.cache(CpuCosts)
 
 
@@ -31,6 +32,10 @@ class CpuTarget:
     def has_fma(self) -> bool:
         return "fma" in self.features or self.triple.startswith("aarch64")
 
+    @property
+    def has_vnni(self) -> bool:
+        return "avx512vnni" in self.features or "avxvnni" in self.features and self.vector_bytes < 64
+
     def has_masks(self, itemsize: int) -> bool:
         """Whether a masked load or store of such elements is one instruction, not a branch per lane."""
         return "avx512bw" in self.features or "avx" in self.features and itemsize >= 4
@@ -43,6 +48,7 @@ class CpuTarget:
             wide_windows=True,
             gathers=self.has_masks(4),
             gapped_stores=self.has_masks(1),
+            dot_products=VNNI if self.has_vnni else next((_DOTS[x] for x in _DOTS if x in self.features), {}),
         )
 
     @property

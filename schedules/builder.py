@@ -98,7 +98,7 @@ class Schedule:
         return self._add("compute_at", place, **options)
 
     def pack(self, tensor: str, **options: Any) -> Schedule:
-        """Read `tensor` through a copy. Options: `at`, `layout`, `last`, `image`."""
+        """Read `tensor` through a copy. Options: `at`, `layout`, `last`, `narrow`, `image`."""
         return self._add("pack", tensor, **options)
 
     def accumulate(self, loop: str, **options: Any) -> Schedule:
@@ -116,6 +116,10 @@ class Schedule:
     def hoist_reductions(self, enabled: bool = True) -> Schedule:
         """Make the stage's other long reductions stages of their own."""
         return self._add("hoist_reductions", enabled)
+
+    def dot_product(self, axis: str) -> Schedule:
+        """Take several terms of an integer sum of products at a time, along `axis`."""
+        return self._add("dot_product", axis)
 
     def partition(self, loop: str, **options: Any) -> Schedule:
         """Run the interior of `loop` without the checks that its borders need."""

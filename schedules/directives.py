@@ -92,6 +92,7 @@ class Pack(Directive):
     layout: tuple[str, ...] = ()
     image: bool = False  # OpenCL: keep the copy, which must be of a constant, in an image2d_t
     last: int = -1
+    narrow: bool = False  # copy the elements as they are stored, and convert them at each use
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,13 @@ class HoistReductions(Directive):
     """The stage's other long reductions become stages of their own, such as `out_sum1`."""
 
     enabled: bool = True
+
+
+@dataclass(frozen=True)
+class DotProduct(Directive):
+    """An integer sum of products takes two or four terms of `axis` at a time, from stages such as `x_words`."""
+
+    axis: str
 
 
 @dataclass(frozen=True)
@@ -183,6 +191,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "split_reduction": SplitReduction,
     "fuse_reductions": FuseReductions,
     "hoist_reductions": HoistReductions,
+    "dot_product": DotProduct,
     "partition": Partition,
     "prefetch": Prefetch,
     "share": Share,

@@ -11,7 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.codegen.ir import Shuffle, Temp, constant_lanes, fold
-from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType, is_float, is_narrow_float, value_range
+from tilewright.dsl.dots import DOTS
+from tilewright.dsl.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT16,
+    INT32,
+    DType,
+    is_float,
+    is_narrow_float,
+    value_range,
+)
 from tilewright.dsl.expr import Bitcast, Call, Cast, Select
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.targets import CpuTarget
@@ -39,6 +51,10 @@ _INSTRUCTIONS = {
 }
 _FLOATS = {FLOAT32: "float", FLOAT64: "double"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "rint": "roundeven", "fma": "fma"}
+_ARM_DOTS = {"dot_s8s8": "sdot", "dot_u8u8": "udot"}
+# By the lanes of the totals.
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 class Type(NamedTuple):
@@ -180,11 +196,46 @@ class Builder:
             case "scale":
                 every_lane, current_rounding = Value(Type("i16"), "-1"), Value(I32, "4")
                 return self.call(kind, "llvm.x86.avx512.mask.scalef.ps.512", *args, first, every_lane, current_rounding)
+            case _ if op in DOTS:
+                return self._add_dots(op, *args)
             case _ if op in _INTRINSICS:
                 return self.call(kind, f"llvm.{_INTRINSICS[op]}.{kind.suffix}", *args)
         name = op + "f" * (dtype == FLOAT32)
         lanes = [[self.shuffle([arg], [lane]) for arg in args] for lane in range(kind.lanes)]
         return self.shuffle([self.call(Type(kind.element), name, *lane) for lane in lanes], range(kind.lanes))
+
+    def _add_dots(self, op: str, *operands: Value) -> Value:
+        """The instructions take whole registers, of four lanes or more."""
+        lanes = operands[0].type.lanes
+        width = min(max(1 << (lanes - 1).bit_length(), 4), self.target.vector_bytes // INT32.itemsize)
+        results = []
+        for start in range(0, lanes, width):
+            picks = [lane if lane < lanes else -1 for lane in range(start, start + width)]
+            results.append(self._add_dot(op, *[self.shuffle([each], picks) for each in operands]))
+        return self.shuffle(results, range(lanes))
+
+    def _add_dot(self, op: str, totals: Value, left: Value, right: Value) -> Value:
+        kind = totals.type
+        pairs, quads = Type("i16", 2 * kind.lanes), Type("i8", 4 * kind.lanes)
+
+        def seen_as(other: Type, *values: Value) -> list[Value]:
+            return [self.make(other, f"bitcast {value} to {other}") for value in values]
+
+        if op in _ARM_DOTS:
+            name = f"llvm.aarch64.neon.{_ARM_DOTS[op]}.{kind.suffix}.{quads.suffix}"
+            return self.call(kind, name, totals, *seen_as(quads, left, right))
+        if op == "dot_s16s8":
+            (narrow,) = seen_as(pairs.of("i8"), self.convert("trunc", right, "i16"))
+            (right,) = seen_as(kind, self.convert("sext", narrow, "i16"))
+        if self.target.has_vnni:
+            name = f"llvm.x86.avx512.vpdp{'busd' if op == 'dot_u8s8' else 'wssd'}.{32 * kind.lanes}"
+            return self.call(kind, name, totals, left, right)
+        if op == "dot_u8s7":
+            products = self.call(pairs, f"llvm.x86.{_PMADDUBSW[kind.lanes]}", *seen_as(quads, left, right))
+            factors = [products, constant([1] * pairs.lanes, INT16)]
+        else:
+            factors = seen_as(pairs, left, right)
+        return self.operate("add", INT32, totals, self.call(kind, f"llvm.x86.{_PMADDWD[kind.lanes]}", *factors))
 
     def _cast(self, value: Value, source: DType, dtype: DType) -> Value:
         element = type_of(dtype).element

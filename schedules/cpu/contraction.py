@@ -55,6 +55,8 @@ class Contraction:
     ) -> None:
         self.pattern, self.target, self.streamed, self.packed = pattern, target, streamed, packed
         self.costs = target.costs
+        dot = pattern.analysis.dot
+        self.instructions = math.ceil(target.can.dot_products.get(dot.op, 1)) if dot else 1  # of one multiply-add
         self.dims, self.vector, self.lanes = dims, vector, lane_count(pattern, target)
         self.phases = [dim for dim in dims if dim in pattern.phases and self._is_phase_of_pixels(dim)]
         plain = [dim for dim in dims if dim not in self.phases]
@@ -121,7 +123,7 @@ class Contraction:
         """Live at once: the accumulators, the vectors that they share, and one broadcast."""
         phases, taps = self.unrolled(shape)
         live = math.prod(shape[:3]) * size_of(phases) + self._operands_held(shape, phases, taps)
-        live += 1 if self.target.has_fma else 2
+        live += max(self.instructions, 1 if self.target.has_fma else 2)
         if self.along_pixels and taps and self.target.triple.startswith("aarch64"):
             live += shape.rows  # with no broadcast from memory in a multiply-add, LLVM loads a row of them early
         branches = any(phase in phases and tap not in taps for phase, tap in self._guarded)
@@ -182,6 +184,7 @@ class Contraction:
             loads = rows * columns * shifts * (vectors if self.load_stride else 1) + packed
             panel = packed * self.target.vector_bytes
         costs = self.costs
+        accumulators *= self.instructions
         issued = (accumulators + loads + costs.loop_instructions / size_of(taps)) / costs.instructions_per_cycle
         cycles = max(accumulators / costs.multiply_adds_per_cycle, loads / costs.loads_per_cycle, issued, costs.latency)
         if self.along_pixels and size_of(self.deep) * costs.line_pair_bytes > self.target.l1_bytes:  # they come from L2

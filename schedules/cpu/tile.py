@@ -66,7 +66,7 @@ class _Tile:
             len(stage.arrays) == 1
             and not stage.nested_axes
             and not can_fail(*stage.expressions)
-            and operations(*stage.expressions) <= 24
+            and operations(*stage.expressions) <= (48 if self.pattern.analysis.dot else 24)
         )
         return stage.name if simple and uses == [streamed] else None
 
@@ -204,7 +204,8 @@ class _Tile:
                 )
             )
         places = {of.packed.array.name: tasks[-1]} if self.by_panel and tasks else {}
-        recipe.add(*[Pack(name, places.get(name, ""), (*blocks, *inner)) for name in self._packed()])
+        narrow = of.packed.dtype.itemsize < 4 and bool(self.pattern.analysis.dot)
+        recipe.add(*[Pack(name, places.get(name, ""), (*blocks, *inner), narrow=narrow) for name in self._packed()])
         inlined: dict[str, tuple[Directive, ...]] = {self.producer: (Inline(),)} if self.producer else {}
         return {self.stage.name: recipe.finish(), **inlined}
 

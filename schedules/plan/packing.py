@@ -18,7 +18,6 @@ from tilewright.dsl.expr import (
     Fail,
     Read,
     Reduce,
-    call,
     can_fail,
     const,
     fresh_axes,
@@ -116,7 +115,7 @@ def pack_with_padding(
                 return not node.variables or set(conjuncts(simplify_cond(node, facts))) == edges
             return isinstance(node, Index) and not node.terms
 
-        for operand in _operands(stage, read, is_edge):
+        for operand in [read] if pack.narrow else _operands(stage, read, is_edge):
             tests = [node for node in walk(operand) if isinstance(node, Cond) and node.variables]
             moved: dict[Expr, Expr] = {test: inside(element.static or (), array.shape) for test in tests}
             by_value.setdefault(swap(operand, {read: element, **moved}), {})[operand] = read
@@ -141,7 +140,7 @@ def pack_with_padding(
     return swap_nodes(stage, swaps), copies
 
 
-def loop_operands(stage: Stage, array: Array, loaded: bool = False) -> list[Expr]:
+def loop_operands(stage: Stage, array: Array, loaded: bool = False, narrow: bool = False) -> list[Expr]:
     """What a copy by loops holds: each read of `array`, with all around it that moves with the same loops.
 
     With `loaded`, a tensor that is read at loaded indices alone is copied too, for the loops that choose them.
@@ -159,7 +158,7 @@ def loop_operands(stage: Stage, array: Array, loaded: bool = False) -> list[Expr
             constant = constant or node in walk(*read.indices)
             return constant and all(var.is_size or var in read.variables for var in node.variables)
 
-        found += _operands(stage, read, moves_along)
+        found += [read] if narrow else _operands(stage, read, moves_along)
     return found
 
 
@@ -176,7 +175,7 @@ def pack_by_loops(
     moving = [loop for loop in loops.order if loop not in fixed and loop not in layout] + layout
     copies: list[Gather] = []
     swaps: dict[Expr, Expr] = {}
-    for operand in loop_operands(stage, array, loaded=True):
+    for operand in loop_operands(stage, array, loaded=True, narrow=pack.narrow):
         used = [loop for loop in moving if loop.var in operand.variables]
         axes, values = fresh_axes([loop.axis for loop in used])
         copy = _copy_of(array, tuple(loop.extent for loop in used), operand, name)
@@ -204,5 +203,5 @@ def pad_reduction_tails(stage: Stage, loops: Loops) -> Stage:
         return stage
     loops.guards = [guard for guard in loops.guards if guard not in tails]
     counted = all_of(guard.cond for guard in tails)
-    term = call("mul", *[select(counted, factor, const(0, factor.dtype)) for factor in factors])
+    term = stage.reduction.terms[0].rebuild([select(counted, factor, const(0, factor.dtype)) for factor in factors])
     return replace(stage, reduction=stage.reduction.having(terms=(term,)))

@@ -317,9 +317,17 @@ class Writer:
                 sliding[-1].append(tap)
             else:
                 left.insert(self.random.randint(0, len(left)), [tap])
-        stored = self.pick(["int8", "uint8"]) if dtype == "int32" and self.chance(0.6) else dtype
-        widen = f".astype({dtype!r})" * (stored != dtype)
-        return " * ".join(self.read_fitted(side, stored, 1) + widen for side in (left, right))
+        if dtype == "int32" and self.chance(0.8):
+            return " * ".join(self.quantised(side, axes) for side in (left, right))
+        return " * ".join(self.read_fitted(side, dtype, 1) for side in (left, right))
+
+    def quantised(self, groups, axes):
+        """A narrow integer as int32, perhaps less a zero point: a number, or one for each point of some axes."""
+        value = self.read_fitted(groups, self.pick(["int8", "uint8"] * 3 + ["int16"]), 1) + ".astype('int32')"
+        if self.chance(0.2):
+            some = [[axis] for axis in axes if self.chance(0.4)]
+            return f"({value} - {self.read_fitted(some, self.pick(['int8', 'uint8']), 0)}.astype('int32'))"
+        return self.pick([value, value, f"({value} - 3)", f"({value} + 128)", f"({value} & 15)"])
 
     def reduction(self, axes, dtype, depth):
         self.reductions_left -= 1

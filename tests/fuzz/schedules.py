@@ -1,5 +1,6 @@
 """Random schedules. They are mostly legal; whichever directive the compiler refuses is dropped afterwards."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from tilewright.codegen.normalise import normalise
 from tilewright.codegen.rewrite.layouts import dimension_names
 from tilewright.compiler import graph_of, tunable
 from tilewright.dsl.analysis import Analysis
+from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import reductions
 from tilewright.dsl.stages import Scatter
 from tilewright.runtime.targets import CpuTarget
@@ -44,6 +46,12 @@ def directive_schedule(random, program, target):
             kept[stage.name] += (d.Innermost(random.choice(dimension_names(stage))),)
         if len(reductions(*stage.expressions)) > 1:
             kept[stage.name] += tuple(random.sample([d.FuseReductions(), d.HoistReductions()], random.randrange(3)))
+    for stage in graph_of(program, target, kept).stages:
+        if stage.name in kept and Analysis(stage).factors and stage.reduction.dtype == "int32" and random.randrange(4):
+            asked = {stage.name: (*kept[stage.name], d.DotProduct(random.choice(stage.reduce_axes).var.name))}
+            with contextlib.suppress(ScheduleError):
+                graph_of(program, target, kept | asked)
+                kept |= asked
     graph = graph_of(program, target, kept)
     chosen, places = {}, {}
     for stage in reversed(graph.stages):
@@ -172,7 +180,7 @@ class Shaper:
         at = self.random.choice(["", self.random.choice(self.places())])
         layout = self.layout(at)
         last = 0 if not layout and len(self.directives) % 3 == 0 else -1
-        self.directives.append(d.Pack(tensor, at, layout, last=last))
+        self.directives.append(d.Pack(tensor, at, layout, last=last, narrow=len(self.directives) % 4 == 1))
 
     def prefetch(self, tensor):
         ahead, at = sorted(self.random.choices(self.places(), k=2), key=self.places().index)

@@ -59,6 +59,7 @@ def targets(as_json: shared.Json = False) -> None:
         print(json.dumps({"version": 1, "targets": found}))
         return
     cores = [each for each in found if each["name"].startswith("aarch64") and ":" in each["name"]]
+    cores = [each for each in cores if not each["name"].endswith(":dotprod")]
     rows = [[t["name"], t["family"], "yes" if t["runs_here"] else "no", t["details"]] for t in found if t not in cores]
     _print_table(["Target", "Family", "Runs here", "Details"], rows)
     names = ", ".join(dict.fromkeys(core["name"].partition(":")[2] for core in cores))
