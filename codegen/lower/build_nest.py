@@ -7,10 +7,23 @@ from itertools import groupby
 
 from tilewright.codegen.gpu.together import combine_across
 from tilewright.codegen.lower.accumulation import Accumulation
+from tilewright.codegen.lower.loaded import hint_loaded
 from tilewright.codegen.nest import Assign, Declare, Hint, Nest, Node, Repeat, Update, When, guarded
 from tilewright.dsl.bounds import span
 from tilewright.dsl.conditions import TRUE, NonNegative, all_of, conjuncts, is_zero, non_negative
-from tilewright.dsl.expr import Array, Read, Reduce, can_fail, path_to, reached, select, split_condition, transform
+from tilewright.dsl.expr import (
+    Array,
+    Read,
+    Reduce,
+    can_fail,
+    path_to,
+    reached,
+    reads,
+    select,
+    split_condition,
+    substitute,
+    transform,
+)
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.handles import in_range
 from tilewright.dsl.index import ZERO, Index, minimum, substitute_index
@@ -93,6 +106,8 @@ class _Builder:
             if access.array is wanted.array and access.array not in self.stored and access.static is not None:
                 hint = Hint(access.array, tuple(substitute_index(index, ahead) for index in access.static))
                 hints += self.loops([loop for loop in tile if loop.var in access.variables], [], (hint,))
+            elif access.array is wanted.array and self.stored.keys().isdisjoint(x.array for x in reads(access)):
+                hints += hint_loaded(substitute(access, ahead), tile, lambda loops, body: self.loops(loops, [], body))
         return tuple(hints)
 
     def _localise(self, node: Expr) -> Expr:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -10,11 +10,15 @@ from tilewright.codegen import ir
 from tilewright.codegen.lower.access import Accesses
 from tilewright.codegen.lower.indices import Lanes, lanewise, logic
 from tilewright.codegen.lower.storage import Storage
+from tilewright.codegen.nest import Hint, Let, Nest
+from tilewright.dsl.analysis import is_plain
 from tilewright.dsl.dtypes import INT64
-from tilewright.dsl.expr import Axis, cast, const
+from tilewright.dsl.expr import Axis, Fail, Read, Select, cast, const, select, transform
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Index, fresh_var, maximum
+from tilewright.dsl.handles import in_range
+from tilewright.dsl.index import ZERO, Index, fresh_var, maximum
 from tilewright.dsl.nodes import Expr
+from tilewright.schedules.plan.loops import Loop
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,20 @@ class LoadedAccess:
                 bound.enter_context(speller.rebound(axes[-1].var, ir.choose(is_inside, index, zero)))
                 indices.append(axes[-1].var.index)
             yield indices, self.facts.over(axes)
+
+
+def hint_loaded(access: Expr, tile: Sequence[Loop], wrap: Callable[[Sequence[Loop], Nest], Nest]) -> Nest:
+    """Prefetch what the loops of `tile` reach of `access`, unchecked, if the lanes share its loaded indices."""
+    read = transform(access, lambda x: x.then if isinstance(x, Select) and isinstance(x.otherwise, Fail) else x)
+    assert isinstance(read, Read)
+    lanes = [loop for loop in tile if loop.kind == "vector" and loop.var in read.variables]
+    rows = [loop for loop in tile if loop.kind != "vector" and loop.var in read.variables]
+    loaded = {dim: fresh_var("ahead") for dim, index in enumerate(read.indices) if not isinstance(index, Index)}
+    if not is_plain(read) or any(loop.var in read.indices[dim].variables for loop in lanes for dim in loaded):
+        return ()
+    at = tuple(index if isinstance(index, Index) else loaded[dim].index for dim, index in enumerate(read.indices))
+    body = wrap(lanes, (Hint(read.array, at),))
+    for dim, var in loaded.items():
+        index, extent = read.indices[dim], read.array.shape[dim]
+        body = (Let(var, maximum(extent, 1), select(in_range([(index, extent)]), index, ZERO), body),)
+    return wrap(rows, body)

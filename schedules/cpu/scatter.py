@@ -8,6 +8,7 @@ from __future__ import annotations
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.runtime.targets import CACHE_LINE, CpuTarget
 from tilewright.schedules.cpu.common import is_worth_threads, lane_count, memory_cycles, task_loops
+from tilewright.schedules.cpu.far_rows import rows_ahead
 from tilewright.schedules.directives import StageDirectives
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 from tilewright.schedules.recipe import Recipe
@@ -43,6 +44,9 @@ def scatter_sketch(pattern: Pattern, target: CpuTarget) -> Sketch:
         recipe.reorder([name for name in recipe.order if name not in tasks + inner] + inner)
         recipe.vectorize(inner[-1:])
         recipe.parallel(tasks)
+        if row:
+            terms = [dim for dim in pattern.spatial if dim not in apart]
+            recipe.add(*rows_ahead(pattern, target, [pattern.store], terms, row, recipe.order))
         return {stage.name: recipe.finish()}
 
     if row is None:

@@ -9,6 +9,7 @@ from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
 from tilewright.schedules.cpu.common import ENOUGH_TASKS, single_terms, task_loops
+from tilewright.schedules.cpu.far_rows import rows_ahead
 from tilewright.schedules.cpu.sweep import Sweep
 from tilewright.schedules.directives import ComputeAt, Pack, Prefetch, StageDirectives, Tail
 from tilewright.schedules.patterns import Dim, Pattern, size_of
@@ -127,6 +128,10 @@ class _Nest:
         self.recipe.add(*[Pack(name, layout=layout) for name in dict.fromkeys(moving)])
         if choices.get("prefetch") and len(self.loops) >= max(len(tasks), 1):
             self._prefetch(int(choices["prefetch"]))
+        if sweep.major and self.body.rolled:
+            around, loops = sweep.outer + self.body.rolled, self.recipe.order
+            found = rows_ahead(self.pattern, sweep.target, stage.reads, around, sweep.major, loops)
+            self.recipe.add(*[each for each in found if each.at in [dim.var.name for dim in self.body.rolled]])
         if sweep.inside_another and self.loops and operations(*stage.expressions) >= _BUSY_BODY:
             self._prefetch_next_strip()
         place = (ComputeAt(f"{stage.name}.{self.loops[self.tasks - 1].name}"),) if sweep.host else ()
