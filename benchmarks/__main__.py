@@ -18,9 +18,9 @@ from benchmarks.tasks import harness
 from benchmarks.timing import keep_freed_memory
 from benchmarks.workloads import Row, call_of, data_of, listed_rows
 from tilewright.dsl.errors import suggest
+from tilewright.runtime.roofline import describe_hardware
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.lookup import shipped_path
-from tilewright.tuning.roofline import describe_hardware
 
 
 def _parser() -> argparse.ArgumentParser:

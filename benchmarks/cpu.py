@@ -14,9 +14,9 @@ from benchmarks.peers import Contender
 from benchmarks.timing import Timing, alternate
 from benchmarks.workloads import Array, Call, Row, agrees, aligned, call_of, data_of, from_layout
 from tilewright.runtime.kernel import artifact_of
+from tilewright.runtime.roofline import copy_rate, fma_rate
 from tilewright.runtime.support import thread_count
 from tilewright.runtime.target_names import resolve_target
-from tilewright.tuning.roofline import copy_rate, fma_rate
 
 Key = tuple[str, str]  # a library and its variant
 Timings = dict[Key, Timing]

@@ -20,9 +20,9 @@ from benchmarks import report
 from benchmarks.timing import alternate
 from benchmarks.workloads import CONVOLUTIONS, Data, Row, call_of, data_of, torch_function, torch_tensors
 from tilewright.runtime.kernel import artifact_of
+from tilewright.runtime.roofline import copy_rate, describe_hardware, fma_rate
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.lookup import shipped_path
-from tilewright.tuning.roofline import copy_rate, describe_hardware, fma_rate
 
 OURS = "Tilewright"
 _SAMPLES = 7  # distinct ones, repeated through the batch; a prime, so that no tile of samples repeats

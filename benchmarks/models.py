@@ -20,10 +20,10 @@ from benchmarks.timing import alternate, keep_freed_memory
 from benchmarks.workloads import aligned
 from tilewright.compiler import compile_program
 from tilewright.declare import program_of
+from tilewright.runtime.roofline import describe_hardware
 from tilewright.runtime.support import thread_count
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.lookup import DEFAULT_ORIGIN
-from tilewright.tuning.roofline import describe_hardware
 
 NAMES = ("resnet18", "unet", "dcgan")
 _TOLERANCE = 1e-4  # of the largest output

@@ -21,12 +21,12 @@ import tilewright as tw
 from benchmarks.workloads import Call, Row, call_of, data_of, listed_rows
 from tilewright.declare import program_of
 from tilewright.runtime.memory import aligned_copy
+from tilewright.runtime.roofline import describe_hardware
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning.measure import Stopwatch, in_turns
 from tilewright.tuning.problem import Job, Outcome
-from tilewright.tuning.roofline import describe_hardware
 from tilewright.tuning.search import Candidate, Search
 from tilewright.tuning.store import database_path
 from tilewright.tuning.task import Task, Workload

@@ -148,8 +148,8 @@ def bench(
     from tilewright.cli.parsing import parse_sizes
     from tilewright.cli.timing import stopwatch_for
     from tilewright.runtime.kernel import artifact_of
+    from tilewright.runtime.roofline import describe_hardware
     from tilewright.tuning.measure import format_seconds
-    from tilewright.tuning.roofline import describe_hardware
 
     named = Named(kernel, args, consts, sets, schedule, precision)
     loaded, given, program = named.runnable(target, made_up_constants=True)

@@ -28,9 +28,9 @@ def _print_table(header: list[str], rows: list[list[str]]) -> None:
 
 def _targets() -> list[dict[str, Any]]:
     from tilewright.runtime.cpus import why_not_runnable
+    from tilewright.runtime.roofline import describe_hardware
     from tilewright.runtime.target_names import list_targets
     from tilewright.runtime.targets import CpuTarget, CudaTarget
-    from tilewright.tuning.roofline import describe_hardware
 
     found: list[dict[str, Any]] = []
     for target in list_targets():

@@ -13,10 +13,10 @@ from typing import Any
 from tilewright.compiler import compiler_digest
 from tilewright.dsl.errors import Error
 from tilewright.runtime.cpus import why_not_runnable
+from tilewright.runtime.roofline import describe_hardware
 from tilewright.runtime.target_names import resolve_target
 from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.tuning.problem import Job, Outcome, Parcel
-from tilewright.tuning.roofline import describe_hardware
 from tilewright.tuning.station import Site, StationLost, local_site
 
 _CONNECT_SECONDS = 10

@@ -21,10 +21,10 @@ from typing import Any, Protocol
 
 from tilewright.dsl.errors import Error
 from tilewright.runtime.cpus import why_not_runnable
+from tilewright.runtime.roofline import describe_hardware
 from tilewright.runtime.support import thread_count
 from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.tuning.problem import DROPPED, Job, Outcome, Parcel
-from tilewright.tuning.roofline import describe_hardware
 from tilewright.tuning.turns import Turn, is_gpu
 
 # A new interpreter that imports no `__main__`: the user's script needs no guard, and OpenCL survives no fork.

@@ -25,6 +25,7 @@ from tilewright.compiler import compile_program, graph_of
 from tilewright.dsl.errors import Error
 from tilewright.dsl.stages import Graph
 from tilewright.dsl.tensors import Program
+from tilewright.runtime import roofline
 from tilewright.runtime.artifact import Variant
 from tilewright.runtime.container import pack
 from tilewright.runtime.kernel import Kernel, artifact_of, from_bytes, prepare
@@ -32,7 +33,6 @@ from tilewright.runtime.support import thread_count
 from tilewright.runtime.target_names import resolve_target
 from tilewright.runtime.targets import Target
 from tilewright.schedules.directives import StageDirectives
-from tilewright.tuning import roofline
 from tilewright.tuning.exam import Exam
 from tilewright.tuning.isolate import interface_of, isolate
 from tilewright.tuning.measure import LEAST_ROUNDS, Stopwatch, in_turns, running_times
