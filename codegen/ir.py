@@ -224,6 +224,7 @@ class Module:
     worker_scratch: Index
     temporaries: tuple[Index, ...]  # OpenCL: bytes of each scratch buffer
     first_constant: int = 0  # its position among the call's buffers
+    constant_count: int = 0
     in_place: tuple[InPlace, ...] = ()
 
 

@@ -25,6 +25,7 @@ from tilewright.codegen.normalise import normalise
 from tilewright.codegen.opencl.emit import emit_opencl
 from tilewright.codegen.printing import print_axes, print_bounds, print_nests, print_stages
 from tilewright.codegen.rewrite import constants, dot_products, fusion, hoisting, layouts, phases, reductions, scales
+from tilewright.codegen.step_notes import describe_steps
 from tilewright.codegen.verify import Malformed, verify_graph, verify_module, verify_nest, verify_plans
 from tilewright.dsl.editing import name_axes
 from tilewright.dsl.facts import Facts
@@ -225,7 +226,8 @@ def build(work: Work, origin: str) -> Artifact:
     sources = {"axes": print_axes(work.graph), "bounds": BOUNDS.text(work), "loops": LOOPS.text(work)}
     data = tuple(constant.data for constant in lowered.constants)
     signature, schedule = signature_of(work.program), SCHEDULE.text(work)
-    return Artifact(signature, built, data, lowered.failures, schedule, origin, sources, module.in_place)
+    steps, lines = describe_steps(work.graph, work.plans, work.nests), work.program.lines
+    return Artifact(signature, built, data, lowered.failures, schedule, origin, sources, module.in_place, steps, lines)
 
 
 def print_ir(work: Work) -> str:

@@ -255,6 +255,7 @@ def pull_back(outputs: Sequence[Array], gradients: Sequence[Array], sources: Seq
         if output in backward.varies:
             backward.add_whole(output, gradient)
     for stage in reversed(stages):
-        backward.stage(stage)
+        with recording().placed_at(recording().stage_lines.get(stage)):
+            backward.stage(stage)
     totals = [(source, *backward.total(source)) for source in sources]
     return [_compute(axes, cast(value, source.dtype), f"d_{source.name}") for source, axes, value in totals]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tilewright.dsl.conditions import FALSE, TRUE
 from tilewright.dsl.dtypes import FLOAT32, DType
-from tilewright.dsl.errors import Error
+from tilewright.dsl.errors import Error, user_line
 from tilewright.dsl.expr import Array, Read
 from tilewright.dsl.index import Cond
 from tilewright.dsl.limits import MAX_STAGES
@@ -22,6 +22,8 @@ class Recording:
     requirements: list[Requirement] = field(default_factory=list)
     read_lines: dict[Read, str | None] = field(default_factory=dict)
     stage_scopes: dict[Array, str] = field(default_factory=dict)  # the nested ops around each, as "outer.inner."
+    stage_lines: dict[Array, str | None] = field(default_factory=dict)
+    place: str | None = None  # where new stages come from, if not from the user's current line
     named: set[Array] = field(default_factory=set)
     constants: dict[Array, Array] = field(default_factory=dict)  # this op's own copy of each `tw.const` that it reads
     scope: str = ""
@@ -34,8 +36,17 @@ class Recording:
         if len(self.stage_scopes) >= MAX_STAGES:
             raise Error(f"the op has more than {MAX_STAGES} stages")
         self.stage_scopes[stage] = self.scope
+        self.stage_lines[stage] = self.place or user_line()
         if stage.name:
             self.named.add(stage)
+
+    @contextmanager
+    def placed_at(self, place: str | None) -> Iterator[None]:
+        outer, self.place = self.place, place
+        try:
+            yield
+        finally:
+            self.place = outer
 
     @contextmanager
     def inside(self, op_name: str) -> Iterator[None]:

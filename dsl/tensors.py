@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy.typing as npt
@@ -79,6 +79,8 @@ class Program:
     requirements: tuple[Requirement, ...]
     attributes: Mapping[str, Any]
     provenance: Provenance = Provenance()
+    # By stage, its "file:line" or its node in a model. No code depends on these, so no digest covers them.
+    lines: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 def expressions(array: Array) -> tuple[Expr, ...]:

@@ -36,6 +36,10 @@ from tilewright.dsl.tensors import (
 )
 
 RESERVED_NAMES = ("target", "schedule", "precision", "budget", "out", "sizes", "options")
+_READ_TOO_SOON = (
+    "is read before it is defined. A stage cannot read itself or a later one: "
+    "write a recurrence with tw.scan, whose step gets the previous one's values"
+)
 
 
 class Definition:
@@ -142,6 +146,8 @@ def trace(definition: Definition, args: Sequence[Any], keywords: Mapping[str, An
         line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else user_line()
         if isinstance(error, Error):
             raise Error(f"{definition.name}: {error.message}", error.where or line) from None
+        if isinstance(error, NameError) and "free variable" in str(error):
+            raise Error(f"{definition.name}: {error.name} {_READ_TOO_SOON}", line) from None
         shapes = ", ".join(f"{k} is {tuple(x.shape)}" for k, x in tensors.items() if hasattr(x, "shape"))
         raise Error(f"{definition.name} raised {type(error).__name__}: {error} ({shapes})", line) from error
 
@@ -188,7 +194,8 @@ def _finish(name: str, given: dict[str, Any], result: Any, attributes: dict[str,
     inputs = tuple(array for array in map(array_of, passed) if isinstance(array, Input))
     sizes = _sizes([*inputs, *outputs, *arrays], requirements)
     specs = tuple(map(spec_of, passed)), tuple(map(spec_of, results))
-    return Program(name, inputs, outputs, *specs, returns_tuple, sizes, requirements, attributes)
+    lines = {array.name: line for array in arrays if (line := state.stage_lines.get(array))}
+    return Program(name, inputs, outputs, *specs, returns_tuple, sizes, requirements, attributes, lines=lines)
 
 
 def _settle_names(arrays: list[Array], state: Recording) -> None:

@@ -1,6 +1,6 @@
 """What the code generator hands to the runtime, and what a kernel file stores.
 
-A CPU object exports one function, `int32_t tw_entry(const tw_frame *frame)`:
+A CPU object exports the function `int32_t tw_entry(const tw_frame *frame)`:
 
     typedef void (*tw_task)(void *closure, int64_t begin, int64_t end, int64_t worker);
     typedef struct {
@@ -20,12 +20,15 @@ Saved machine code reads these at fixed offsets, so a field never moves: a new o
 different `worker` numbers. The result is 0, or n if the check described by `Artifact.failures[n - 1]` failed.
 The caller has checked shapes and requirements, that data is aligned to its element size, that last axes are dense,
 and that no output overlaps another array, unless it is the very input that `Artifact.in_place` pairs it with.
+
+`tw_timed` does the same, and takes one more buffer after the constants: the address of `clock_gettime`, the number of
+a clock, then room for a `timespec` before each step and one after the last.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy.typing as npt
@@ -35,7 +38,7 @@ from tilewright.dsl.spec import Spec
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.targets import CpuTarget, OpenClTarget
 
-ENTRY_POINT = "tw_entry"
+ENTRY_POINT, TIMED_ENTRY_POINT = "tw_entry", "tw_timed"
 FRAME_VERSION = 1
 
 
@@ -122,6 +125,16 @@ class InPlace(NamedTuple):
     copy: int  # the step that is then left out: by CPU code itself, and on a GPU by whoever launches the steps
 
 
+class StepNote(NamedTuple):
+    """What the profiler says of a step: a function that CPU code calls, or a launch."""
+
+    stage: str
+    origin: str  # the stage of the op that it is, or that the compiler added it for
+    fused: tuple[str, ...]  # the other stages of the op that it computes
+    operations: Index | None  # None if they depend on the data
+    traffic: Index  # bytes of whole arrays that it must read or write
+
+
 @dataclass(frozen=True)
 class Artifact:
     signature: Signature
@@ -132,6 +145,8 @@ class Artifact:
     schedule_origin: str  # where they came from, in words
     sources: Mapping[str, str]  # by kind, those that are cheap to keep: "axes", "loops"
     in_place: tuple[InPlace, ...] = ()
+    steps: tuple[StepNote, ...] | None = None  # None in the files of release 0.1.0
+    lines: Mapping[str, str] = field(default_factory=dict)  # see Program
 
 
 class Variant(NamedTuple):

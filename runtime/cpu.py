@@ -6,8 +6,9 @@ import ctypes
 import functools
 import itertools
 import struct
+import time
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -17,7 +18,7 @@ from tilewright.dsl.dtypes import DType
 from tilewright.dsl.errors import Error
 from tilewright.dsl.index import evaluate_index
 from tilewright.runtime.arguments import Arguments
-from tilewright.runtime.artifact import ENTRY_POINT, Artifact, CpuCode
+from tilewright.runtime.artifact import ENTRY_POINT, TIMED_ENTRY_POINT, Artifact, CpuCode
 from tilewright.runtime.cpus import why_not_runnable
 from tilewright.runtime.llvm import load_object
 from tilewright.runtime.memory import (
@@ -32,8 +33,10 @@ from tilewright.runtime.memory import (
     is_dense,
     overlap,
 )
+from tilewright.runtime.perf_map import announce_functions
 from tilewright.runtime.sizes import GivenSizes, Shape, Solution
 from tilewright.runtime.support import POINTER_BYTES, support, thread_count
+from tilewright.runtime.timeline import Span, Timeline
 
 _REMEMBERED_PLANS = 32
 _NUMPY_WRITEABLE = 0x400
@@ -80,26 +83,41 @@ def _allocate_all(outputs: Sequence[tuple[Shape, DType]]) -> tuple[HostArray, ..
 
 
 class _LoadedCode:
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, timeline: Timeline | None) -> None:
         assert isinstance(artifact.code, CpuCode)
         self._artifact, self._code, self.in_place = artifact, artifact.code, artifact.in_place
+        self._timeline, self._entry = timeline, TIMED_ENTRY_POINT if timeline else ENTRY_POINT
         if problem := why_not_runnable(self._code.target):
             raise Error(
                 f"the code for {self._code.target.name} cannot run here: {problem}. "
                 "Compile it for another target; `tilewright targets` lists them"
             )
         try:
-            self._library = load_object(self._code.object_code, [ENTRY_POINT])
+            self._library = load_object(self._code.object_code, [self._entry])
         except RuntimeError as error:
             raise Error(f"the kernel's code cannot be loaded: {error}") from None
+        announce_functions(artifact.signature.name, self._code.object_code, self._entry, self._library[self._entry])
         self._constants = [
             data if is_dense(data) and address_of(data) % ALIGNMENT == 0 else aligned_copy(data)
             for data in artifact.constants
         ]
         self._addresses = [address_of(data) for data in self._constants]
+        if timeline:
+            self._times = np.zeros((len(artifact.steps or ()) + 2, 2), np.int64)
+            self._times[0] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value, time.CLOCK_MONOTONIC
+            self._addresses.append(address_of(self._times))
+
+    def _spans(self, left_out: Collection[int]) -> list[Span]:
+        spans = itertools.pairwise(((self._times[1:] - self._times[1]) @ [1, 1e-9]).tolist())
+        return [(0.0, 0.0) if number in left_out else span for number, span in enumerate(spans)]
 
     def plan(self, arrays: Sequence[HostArray], solution: Solution, threads: int, *, known_apart: bool) -> _Plan:
         signature = self._artifact.signature
+        if self._timeline:
+            left_out = [copy for x, y, copy in self.in_place if coincide(arrays[x], arrays[y])]
+            self._timeline.note(
+                self._artifact, tuple(solution.values.values()), functools.partial(self._spans, left_out)
+            )
         shared, each = (
             max(0, evaluate_index(size, solution.values))
             for size in (self._code.shared_scratch, self._code.worker_scratch)
@@ -111,7 +129,7 @@ class _LoadedCode:
         lists = (ctypes.c_int64 * sum(map(len, parts)))(*itertools.chain(*parts))
         starts = [*itertools.accumulate((8 * len(part) for part in parts), initial=ctypes.addressof(lists))]
         header = _HEADER.pack(
-            self._library[ENTRY_POINT],
+            self._library[self._entry],
             len(signature.inputs),
             len(signature.outputs),
             signature.returns_tuple,
@@ -132,9 +150,11 @@ class _LoadedCode:
 
 
 class CpuRunner:
-    def __init__(self, artifact: Artifact, strided: Callable[[], Artifact | None]) -> None:
+    def __init__(
+        self, artifact: Artifact, strided: Callable[[], Artifact | None], timeline: Timeline | None = None
+    ) -> None:
         self._arguments = Arguments(artifact.signature)
-        self._dense = _LoadedCode(artifact)
+        self._dense, self._timeline = _LoadedCode(artifact, timeline), timeline
         self._compile_strided = strided
         self._threads = thread_count()
         self._replay = support().replay
@@ -146,7 +166,7 @@ class CpuRunner:
     @cached_property
     def _strided(self) -> _LoadedCode | None:
         artifact = self._compile_strided()
-        return _LoadedCode(artifact) if artifact else None
+        return _LoadedCode(artifact, self._timeline) if artifact else None
 
     def _plans_for(self, given: GivenSizes) -> list[_Plan]:
         if not given:

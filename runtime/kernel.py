@@ -7,16 +7,22 @@ import io
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.dsl.spec import Spec
 from tilewright.runtime.artifact import Artifact, CpuCode, CudaCode, Variant
 from tilewright.runtime.container import pack, unpack
 from tilewright.runtime.files import write_atomically
+from tilewright.runtime.lines import with_lines
 from tilewright.runtime.sizes import GivenSizes, given_sizes
+from tilewright.runtime.timeline import Timeline
+
+if TYPE_CHECKING:
+    from tilewright.runtime.profiling import Profile
 
 __all__ = ["Kernel"]
+_PROFILE_SECONDS = 0.2
 
 
 class _Runner(Protocol):
@@ -66,6 +72,12 @@ class Kernel:
         except Error as error:
             raise Error(f"{self.name}: {error.message}", error.where or user_line()) from None
 
+    def profile(
+        self, /, *arrays: Any, out: Any = None, sizes: Mapping[str, int] | None = None, **named: Any
+    ) -> Profile:
+        """Make this call many times, and return a row for each stage. Printed, they are a table."""
+        return profile_calls(self, arrays, named, out, sizes, _PROFILE_SECONDS)
+
     @property
     def name(self) -> str:
         return self._artifact.signature.name
@@ -90,6 +102,8 @@ class Kernel:
         """The kernel as text: "axes", "schedule", "bounds", "loops", "ir"; then "llvm", "asm" or "opencl", "ptx"."""
         code = self._artifact.code
         kept = {"schedule": self._artifact.schedule, **self._artifact.sources}
+        if kind == "axes" and kind in kept:
+            return with_lines(kept[kind], self._artifact.lines)
         if isinstance(code, CudaCode):
             kept["ptx"] = code.ptx
         if not isinstance(code, CpuCode):
@@ -149,21 +163,41 @@ def variant_of(kernel: Kernel) -> Variant:
     return Variant(_with_bitcode(artifact), strided and _with_bitcode(strided))
 
 
+def _new_runner(kernel: Kernel, timeline: Timeline | None) -> _Runner:
+    if isinstance(kernel._artifact.code, CpuCode):
+        from tilewright.runtime.cpu import CpuRunner
+
+        return CpuRunner(kernel._artifact, kernel._strided, timeline)
+    if isinstance(kernel._artifact.code, CudaCode):
+        from tilewright.runtime.cuda.runner import CudaRunner
+
+        return CudaRunner(kernel._artifact, timeline)
+    from tilewright.runtime.opencl.runner import OpenClRunner
+
+    return OpenClRunner(kernel._artifact, timeline)
+
+
+def profile_calls(
+    kernel: Kernel, arrays: tuple[Any, ...], named: dict[str, Any], out: Any, sizes: Any, seconds: float
+) -> Profile:
+    """The calls go through a runner of their own, so that the kernel's usual one never has to ask about timing."""
+    from tilewright.runtime.profiling import summarise
+
+    try:
+        if kernel._artifact.steps is None:
+            raise Error("its file was saved by a release without the profiler; build it again to profile it")
+        timeline, given = Timeline(), given_sizes(kernel._artifact.signature, sizes)
+        runner = _new_runner(kernel, timeline)
+        results = runner.call(arrays, named, out, given)
+        runs = timeline.sample(lambda: runner.call(arrays, named, results, given), seconds)
+    except Error as error:
+        raise Error(f"{kernel.name}: {error.message}", error.where or user_line()) from None
+    return summarise(timeline.artifact, timeline.sizes, runs)
+
+
 def prepare(kernel: Kernel) -> _Runner:
     """Load the code now instead of at the first call. Raises Error if it cannot run on this machine."""
     if kernel._runner is None:
-        runner: _Runner
-        if isinstance(kernel._artifact.code, CpuCode):
-            from tilewright.runtime.cpu import CpuRunner
-
-            runner = CpuRunner(kernel._artifact, kernel._strided)
-        elif isinstance(kernel._artifact.code, CudaCode):
-            from tilewright.runtime.cuda.runner import CudaRunner
-
-            runner = CudaRunner(kernel._artifact)
-        else:
-            from tilewright.runtime.opencl.runner import OpenClRunner
-
-            runner = OpenClRunner(kernel._artifact)
+        runner = _new_runner(kernel, None)
         kernel._runner, kernel._replay = runner, runner.replay
     return kernel._runner

@@ -29,7 +29,9 @@ from tilewright.runtime.artifact import (
     Launch,
     OpenClCode,
     Signature,
+    StepNote,
 )
+from tilewright.runtime.lines import without_folder
 from tilewright.runtime.memory import HostArray
 from tilewright.runtime.targets import CpuTarget, CudaTarget, OpenClTarget
 
@@ -160,6 +162,15 @@ class Encoder:
         dtype = self._needed("dtype", data.dtype.name)
         return {"dtype": dtype, "shape": data.shape, "data": self._blob(little_endian.tobytes())}
 
+    def _step(self, step: StepNote) -> dict[str, Any]:
+        return {
+            "stage": step.stage,
+            "origin": step.origin,
+            "fused": step.fused,
+            "operations": None if step.operations is None else self._node(step.operations),
+            "traffic": self._node(step.traffic),
+        }
+
     def artifact(self, artifact: Artifact) -> dict[str, Any]:
         signature = artifact.signature
         if artifact.in_place:
@@ -179,6 +190,8 @@ class Encoder:
             "schedule_origin": artifact.schedule_origin,
             "sources": {kind: self._compressed(text) for kind, text in artifact.sources.items()},
             "in_place": [[each.input, each.output, each.copy] for each in artifact.in_place],
+            "steps": artifact.steps and [self._step(step) for step in artifact.steps],
+            "lines": {name: without_folder(place) for name, place in artifact.lines.items()},
         }
 
 
@@ -229,6 +242,12 @@ class Decoder:
         )
         return CudaCode(**vars(code), ptx=self._text(entry["ptx"])) if kind is CudaTarget else code
 
+    def _step(self, entry: Mapping[str, Any]) -> StepNote:
+        operations = None if entry["operations"] is None else self._nodes[entry["operations"]]
+        return StepNote(
+            entry["stage"], entry["origin"], tuple(entry["fused"]), operations, self._nodes[entry["traffic"]]
+        )
+
     def artifact(self, entry: Mapping[str, Any]) -> Artifact:
         signature = Signature(
             entry["name"],
@@ -250,4 +269,6 @@ class Decoder:
             entry["schedule_origin"],
             {kind: self._text(blob) for kind, blob in entry["sources"].items()},
             tuple(InPlace(*each) for each in entry.get("in_place", ())),
+            None if entry.get("steps") is None else tuple(map(self._step, entry["steps"])),
+            dict(entry.get("lines", {})),
         )

@@ -24,7 +24,7 @@ def test_objects_show_their_public_names_alone():
     assert shown(tw.spec((2,))) == described
     shorthand = {"T", "mT", "transpose", "reshape", "sum", "mean", "max", "min"}
     assert shown(tw.const([1.0])) == described | shorthand | {"get", "astype", "quantised"}
-    assert shown(ops.relu) == {"reference"}
+    assert shown(ops.relu) == {"reference", "stages"}
 
 
 @pytest.mark.parametrize("name", [name for name in tw.__all__ if name.islower()])

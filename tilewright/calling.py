@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright import kept
@@ -13,7 +14,7 @@ from tilewright.dsl.errors import Error, user_line
 from tilewright.dsl.fingerprint import contents
 from tilewright.dsl.handles import Tensor
 from tilewright.dsl.spec import Spec, spec
-from tilewright.dsl.tensors import Program
+from tilewright.dsl.tensors import Constant, Input, Program, topological
 from tilewright.dsl.trace import Definition, trace
 from tilewright.repeats import Files, Likeness, Repeat, Unlike, repeat_of
 from tilewright.runtime.arguments import as_host_array, cuda_card, is_cuda_array, is_device_array
@@ -122,11 +123,21 @@ def _on_host(array: Any, name: str) -> Any:
     return array.get() if is_device_array(array) else as_host_array(array, name)
 
 
-def call_reference(definition: Definition, args: Sequence[Any], keywords: Mapping[str, Any], sizes: Any) -> Any:
+def _evaluated(program: Program, inputs: Sequence[Any], sizes: Any) -> tuple[Any, ...]:
     from tilewright.dsl.reference import evaluate
 
-    program, inputs = _traced(definition, args, keywords)
     named = zip(program.inputs, inputs, strict=True)
-    arrays = [_on_host(x, array.name) for array, x in named]
-    results = evaluate(program, arrays, sizes or {})
+    return evaluate(program, [_on_host(x, array.name) for array, x in named], sizes or {})
+
+
+def call_reference(definition: Definition, args: Sequence[Any], keywords: Mapping[str, Any], sizes: Any) -> Any:
+    program, inputs = _traced(definition, args, keywords)
+    results = _evaluated(program, inputs, sizes)
     return results if program.returns_tuple else results[0]
+
+
+def call_stages(definition: Definition, args: Sequence[Any], keywords: Mapping[str, Any], sizes: Any) -> dict[str, Any]:
+    program, inputs = _traced(definition, args, keywords)
+    stages = tuple(array for array in topological(program.outputs) if not isinstance(array, Input | Constant))
+    values = _evaluated(replace(program, outputs=stages), inputs, sizes)
+    return {stage.name: value for stage, value in zip(stages, values, strict=True)}

@@ -113,7 +113,7 @@ def compile_program(
         key = hashlib.sha256(f"{identity} {strided}".encode()).hexdigest()
         found = disk_cache.fetch(key) if cache else None
         if found:
-            return replace(found, signature=signature, schedule_origin=origin)
+            return replace(found, signature=signature, schedule_origin=origin, lines=program.lines)
         from tilewright.codegen.pipeline import Work, build
 
         built = build(Work(program, target, directives, as_precision(precision), strided, graph()), origin)

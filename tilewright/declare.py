@@ -42,6 +42,12 @@ class Op:
 
         return call_reference(self._definition, args, keywords, sizes)
 
+    def stages(self, /, *args: Any, sizes: Any = None, **keywords: Any) -> dict[str, Any]:
+        """The same for every stage that the result needs: arrays by name, producers first."""
+        from tilewright.calling import call_stages
+
+        return call_stages(self._definition, args, keywords, sizes)
+
     def __copy__(self) -> Self:
         """As with a function, a copy is the op itself."""
         return self

@@ -1,11 +1,13 @@
 """A legal module as LLVM IR text that exports the entry point described in `runtime.artifact`.
 
 Every step, and every parallel loop's body, is an internal function whose parameters are what it turns out to use.
-Names in the text are made up here, so equal steps give equal text and share one function.
+Names in the text are made up here, so equal steps give equal text and share one function. That is called after the
+first of their stages, for tools such as perf.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import assert_never
 
@@ -19,9 +21,10 @@ from tilewright.dsl.dtypes import BOOL, INT64, UINT8
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Index
 from tilewright.dsl.nodes import Expr
-from tilewright.runtime.artifact import ENTRY_POINT
+from tilewright.runtime.artifact import ENTRY_POINT, TIMED_ENTRY_POINT
 from tilewright.runtime.targets import CpuTarget
 
+_LONGEST_NAME = 80
 _FRAME_FIELDS = ("buffers", "sizes", "strides", "scratch", "parallel_for", "pool")
 
 # Values that the entry point provides, and that functions capture like any other.
@@ -32,13 +35,15 @@ _PARALLEL_FOR, _POOL, _STATUS, _WORKER_BYTES, _BEGIN, _END = (
 
 def emit_llvm(module: ir.Module, target: CpuTarget) -> str:
     unit = _Unit(target)
-    entry = _entry_point(module, unit)
+    entries = [_entry_point(module, unit, timed) for timed in (False, True)]
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     # Without probes, a large frame on a small stack would step over the guard page into other memory.
     attributes = f'attributes #0 = {{ nounwind "probe-stack"="inline-asm" {widths} }}'
     functions = [f"define internal void {name}{text}" for text, name in unit.functions.items()]
-    return "\n\n".join([f'target triple = "{target.triple}"', *functions, entry, *unit.declarations, attributes]) + "\n"
+    return (
+        "\n\n".join([f'target triple = "{target.triple}"', *functions, *entries, *unit.declarations, attributes]) + "\n"
+    )
 
 
 class _Unit:
@@ -46,10 +51,12 @@ class _Unit:
         self.target = target
         self.declarations: dict[str, None] = {}
         self.functions: dict[str, str] = {}  # the name for each text
+        self.steps: dict[int, tuple[_Function, str]] = {}  # by body
+        self.stage = ""  # that is being written
 
     def define(self, kind: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
         text = "\n".join([f"({', '.join(parameters)}) noinline #0 {{", "entry:", *lines, "  ret void", "}"])
-        return self.functions.setdefault(text, f"@tw.{kind}.{len(self.functions)}")
+        return self.functions.setdefault(text, f"@tw.{kind}.{len(self.functions)}.{self.stage}")
 
 
 class _Function(Builder):
@@ -217,7 +224,7 @@ class _Function(Builder):
         self.do(f"call void {run.name}({pool}, ptr {name}, {packed}, {count})")
 
 
-def _entry_point(module: ir.Module, unit: _Unit) -> str:
+def _entry_point(module: ir.Module, unit: _Unit, timed: bool) -> str:
     entry = Builder(unit.target, unit.declarations)
     legal = Legaliser(unit.target)
     speller = Speller(narrow=False)
@@ -235,6 +242,13 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
         offset = position + (module.shared_scratch if buffer.memory == "worker" else 0)
         return entry.make(POINTER, f"getelementptr i8, {frame['scratch']}, {evaluate(offset)}")
 
+    def read_clock(number: int) -> None:
+        if timed:
+            table = element(frame["buffers"], module.first_constant + module.constant_count, "ptr")
+            function, clock = element(table, 0, "ptr"), element(table, 1, "i32")
+            time = entry.make(POINTER, f"getelementptr i64, {table}, i64 {2 + 2 * number}")
+            entry.make(I32, f"call i32 {function.name}({clock}, {time})")
+
     status = entry.make(POINTER, "alloca i32")
     entry.do(f"store i32 0, {status}")
     frame = {name: element(Value(POINTER, "%frame"), number, "ptr") for number, name in enumerate(_FRAME_FIELDS)}
@@ -243,15 +257,16 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
         entry.values.update({temp: element(frame[name], number, "i64") for number, temp in enumerate(temps)})
     entry.values.update({speller.define(var): entry.values[temp] for var, temp in module.sizes})
     entry.values[_WORKER_BYTES] = evaluate(module.worker_scratch)
-    defined: dict[int, tuple[_Function, str]] = {}  # by body
     copies = {each.copy: each for each in module.in_place}
     for number, step in enumerate(module.steps):
-        if id(step.body) not in defined:
+        if id(step.body) not in unit.steps:
+            unit.stage = re.sub(r"[^A-Za-z0-9_.]", "_", step.name)[:_LONGEST_NAME]
             function = _Function(unit, arrays_to_clear(step.body))
-            defined[id(step.body)] = function, function.define("step", step.body)
-        function, name = defined[id(step.body)]
+            unit.steps[id(step.body)] = function, function.define("step", step.body)
+        function, name = unit.steps[id(step.body)]
         arguments = [start_of(buffer, step.position_of(buffer)) for buffer, _ in function.buffers.values()]
         arguments += [entry.values[temp] for temp in function.captured]
+        read_clock(number)
         if pair := copies.get(number):
             source, result = (element(frame["buffers"], position, "ptr") for position in (pair.input, pair.output))
             same = entry.make(I1, f"icmp eq {source}, {result.name}")
@@ -261,5 +276,8 @@ def _entry_point(module: ir.Module, unit: _Unit) -> str:
         if pair:
             entry.do(f"br label %after.{number}")
             entry.start(f"%after.{number}")
+    read_clock(len(module.steps))
     entry.do(f"ret {entry.make(I32, f'load i32, {status}')}")
-    return "\n".join([f"define i32 @{ENTRY_POINT}(ptr %frame) #0 {{", "entry:", *entry.lines, "}"])
+    # Left unoptimised, the timed entry adds next to nothing to the time to compile.
+    heading = f"@{TIMED_ENTRY_POINT}(ptr %frame) noinline optnone" if timed else f"@{ENTRY_POINT}(ptr %frame)"
+    return "\n".join([f"define i32 {heading} #0 {{", "entry:", *entry.lines, "}"])

@@ -69,6 +69,7 @@ def lower_nests(
         memory.worker_bytes,
         slots if can.work_groups else (),
         len(graph.inputs) + len(graph.outputs),
+        len(memory.constants),
         find_in_place(graph, [plan.stage for plan in plans], arrays),
     )
     return Lowered(module, tuple(memory.constants), tuple(vectoriser.failures))

@@ -24,6 +24,7 @@ from tilewright.runtime.cuda.driver import DEFAULT_STREAM, Card, Memory, Module,
 from tilewright.runtime.cuda.views import View
 from tilewright.runtime.files import fill_template
 from tilewright.runtime.memory import HostArray
+from tilewright.runtime.timeline import Span, Timeline
 
 ALIGNMENT = 16  # bytes, the widest access of a kernel
 _SPACING = 256  # between the starts of arrays that share an allocation, as between CUDA's own allocations
@@ -77,9 +78,9 @@ def copy_view(card: Card, view: View, dense: int, stream: int, *, to_view: bool)
 
 
 class Launcher:
-    def __init__(self, artifact: Artifact, card: Card) -> None:
+    def __init__(self, artifact: Artifact, card: Card, timeline: Timeline | None = None) -> None:
         assert isinstance(artifact.code, CudaCode)
-        self.artifact, self.code, self.card = artifact, artifact.code, card
+        self.artifact, self.code, self.card, self.timeline = artifact, artifact.code, card, timeline
         found = describe_card(card.index)
         if found.nvidia_capability < self.code.target.nvidia_capability:
             raise Error(
@@ -119,12 +120,35 @@ class Launcher:
             raise Error(self.artifact.failures[status[0] - 1])
 
 
+class _Marks:
+    """Events in a stream, one before each launch, by which the card times them."""
+
+    def __init__(self, card: Card) -> None:
+        self._api = card.api
+        self._events: dict[int, Any] = {}
+
+    def record(self, number: int, stream: int) -> None:
+        self._events[number] = checked(self._api.cuEventCreate(0))
+        checked(self._api.cuEventRecord(self._events[number], stream))
+
+    def finish(self, count: int, stream: int) -> list[Span]:
+        self.record(count, stream)
+        events, self._events = self._events, {}
+        checked(self._api.cuEventSynchronize(events[count]))
+        times = [checked(self._api.cuEventElapsedTime(events[min(events)], event)) / 1e3 for event in events.values()]
+        for event in events.values():
+            checked(self._api.cuEventDestroy(event))
+        ran = dict(zip(events, itertools.pairwise(times), strict=False))
+        return [ran.get(number, (0.0, 0.0)) for number in range(count)]
+
+
 class Plan:
     """The launches for one set of sizes, with every argument in place but the addresses that each call brings."""
 
     def __init__(self, launcher: Launcher, sizes: Sequence[int]) -> None:
         signature, code = launcher.artifact.signature, launcher.code
-        self._launcher, self._card = launcher, launcher.card
+        self._launcher, self._card, self._sizes = launcher, launcher.card, tuple(sizes)
+        self._marks = _Marks(launcher.card) if launcher.timeline else None
         self._checks = any(launch.checks for launch in code.launches)
         values = dict(zip(signature.sizes, sizes, strict=True))
         temporaries = [max(0, evaluate_index(size, values)) for size in code.temporaries]
@@ -140,7 +164,7 @@ class Plan:
         self._lock = threading.Lock()
         self.in_place = launcher.artifact.in_place
         copies = {pair.copy: pair for pair in self.in_place}
-        self._launches: list[tuple[Any, Any, int, InPlace | None, object]] = []
+        self._launches: list[tuple[Any, Any, int, InPlace | None, int, object]] = []
         self._stream = DEFAULT_STREAM  # in each launch's configuration
         self._launch_kernel, self._current_context = self._card.api.cuLaunchKernelEx, self._card.api.cuCtxGetCurrent
         for number, (launch, function) in enumerate(zip(code.launches, launcher.functions, strict=True)):
@@ -151,11 +175,12 @@ class Plan:
                 first = flag if launch.checks else flag + 1
                 pointers = _pointers(self._slots, [*launch.buffers, *range(first, len(initial))])
                 config = _configuration(launcher.card, groups, launch.group_size, self._stream)
-                self._launches.append((config, function, ctypes.addressof(pointers), copies.get(number), pointers))
+                address = ctypes.addressof(pointers)
+                self._launches.append((config, function, address, copies.get(number), number, pointers))
 
     def launch(self, addresses: Sequence[int], scratch: int, stream: int) -> None:
         """`addresses` are those of the inputs and outputs, dense and aligned; `scratch` that of `scratch_bytes`."""
-        card = self._card
+        card, marks = self._card, self._marks
         status, context = self._current_context()
         if status or int(context) != card.handle:
             with card.current():
@@ -173,12 +198,17 @@ class Plan:
                 for config, *_ in self._launches:
                     config.hStream = stream
                 self._stream = stream
-            for config, function, pointers, copy, _ in self._launches:
+            for config, function, pointers, copy, number, _ in self._launches:
                 if copy and addresses[copy.input] == addresses[copy.output]:
                     continue
+                if marks:
+                    marks.record(number, stream)
                 reply = self._launch_kernel(config, function, pointers, 0)
                 if reply[0]:
                     checked(reply)
+        if marks and self._launcher.timeline:
+            spans = marks.finish(len(self._launcher.code.launches), stream)
+            self._launcher.timeline.note(self._launcher.artifact, self._sizes, lambda: spans)
         if self._checks:
             self._launcher.raise_failure(scratch + self._starts[-1], stream)
         return None

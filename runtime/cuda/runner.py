@@ -21,6 +21,7 @@ from tilewright.runtime.cuda.views import View, dense_strides
 from tilewright.runtime.memory import HostArray, aligned_copy, empty_aligned, is_dense, overlap
 from tilewright.runtime.sizes import GivenSizes, Solution
 from tilewright.runtime.targets import CudaTarget
+from tilewright.runtime.timeline import Timeline
 
 _REMEMBERED_PLANS = 256
 
@@ -65,10 +66,10 @@ def fetch(array: Any) -> HostArray:
 class CudaRunner:
     """Runs on the card that the arrays are on. Host arrays go to the one that the kernel was compiled for."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, timeline: Timeline | None = None) -> None:
         self._arguments = Arguments(artifact.signature)
         self._input_count = len(artifact.signature.inputs)
-        launchers = functools.cache(functools.partial(Launcher, artifact))
+        launchers = functools.cache(functools.partial(Launcher, artifact, timeline=timeline))
         self._plan = functools.lru_cache(_REMEMBERED_PLANS)(functools.partial(_make_plan, launchers))
         self._into_new, self._into_given = Repeats(), Repeats()
         assert isinstance(artifact.code.target, CudaTarget)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from tilewright.runtime.memory import HostArray
 from tilewright.runtime.opencl.arrays import check_allocation
 from tilewright.runtime.opencl.devices import describe_device
 from tilewright.runtime.opencl.programs import build_program
+from tilewright.runtime.timeline import Span, Timeline
 
 _CHANNEL_TYPES = {FLOAT32: cl.channel_type.FLOAT, FLOAT16: cl.channel_type.HALF_FLOAT}
 _FILLED = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
@@ -40,11 +41,20 @@ def _geometry(artifact: Artifact, sizes: tuple[int, ...]) -> _Geometry:
     )
 
 
+def _spans(events: Mapping[int, cl.Event], count: int) -> list[Span]:
+    first = min((event.profile.start for event in events.values()), default=0)
+    ran = {n: ((event.profile.start - first) / 1e9, (event.profile.end - first) / 1e9) for n, event in events.items()}
+    return [ran.get(number, (0.0, 0.0)) for number in range(count)]
+
+
 class Launcher:
-    def __init__(self, artifact: Artifact, context: cl.Context, device: cl.Device) -> None:
+    def __init__(
+        self, artifact: Artifact, context: cl.Context, device: cl.Device, timeline: Timeline | None = None
+    ) -> None:
         assert isinstance(artifact.code, OpenClCode)
         self._code, self._failures = artifact.code, artifact.failures
         self._context, self._device, self._in_place = context, device, artifact.in_place
+        self._artifact, self._timeline = artifact, timeline
         self._limits = describe_device(device)
         program = build_program(context, device, self._code.source)
         self._kernels = [cl.Kernel(program, launch.kernel) for launch in self._code.launches]
@@ -117,6 +127,26 @@ class Launcher:
         self, queue: cl.CommandQueue, buffers: Sequence[Any], sizes: tuple[int, ...], after: list[cl.Event]
     ) -> list[cl.Event]:
         """Enqueue the kernels on the inputs and outputs in `buffers`; returns the events that follow the last."""
+        if self._timeline is None:
+            return self._launch(queue, buffers, sizes, after, {})
+        # Only a queue that was made for it keeps times.
+        queue.finish()
+        own = cl.CommandQueue(self._context, self._device, cl.command_queue_properties.PROFILING_ENABLE)
+        events: dict[int, cl.Event] = {}
+        after = self._launch(own, buffers, sizes, after, events)
+        own.finish()
+        self._timeline.note(self._artifact, sizes, functools.partial(_spans, events, len(self._kernels)))
+        return after
+
+    def _launch(
+        self,
+        queue: cl.CommandQueue,
+        buffers: Sequence[Any],
+        sizes: tuple[int, ...],
+        after: list[cl.Event],
+        events: dict[int, cl.Event],
+    ) -> list[cl.Event]:
+        """`events` gains that of each launch, by its number."""
         flag = None
         if self._checks:
             status = np.zeros(1, INT32)
@@ -135,9 +165,8 @@ class Launcher:
             for source, result, copy in self._in_place:
                 if buffers[source] is buffers[result]:
                     work_items[copy] = 0
-            for launch, kernel, slots, items in zip(
-                self._code.launches, self._kernels, self._slots, work_items, strict=True
-            ):
+            launches = zip(self._code.launches, self._kernels, self._slots, work_items, strict=True)
+            for number, (launch, kernel, slots, items) in enumerate(launches):
                 if items <= 0:
                     continue
                 for slot, buffer in slots:
@@ -145,6 +174,7 @@ class Launcher:
                 if launch.checks:
                     kernel.set_arg(len(launch.buffers), flag)
                 after = [cl.enqueue_nd_range_kernel(queue, kernel, (items,), (launch.group_size,), None, after)]
+                events[number] = after[0]
             if self._temporaries:
                 self._last_use, self._last_queue = after, queue
         if flag is not None:

@@ -20,6 +20,7 @@ from tilewright.runtime.opencl.devices import default_queue, device_for, refuse_
 from tilewright.runtime.opencl.launcher import Launcher
 from tilewright.runtime.opencl.views import check_access, copy_view, footprint, is_direct, is_whole, placement
 from tilewright.runtime.sizes import GivenSizes, Shape, Solution
+from tilewright.runtime.timeline import Timeline
 
 _REMEMBERED_QUEUES = 8
 _REMEMBERED_PLANS = 256
@@ -69,12 +70,14 @@ def _needs_no_copy(array: Array, *, written: bool) -> bool:
 
 
 class OpenClRunner:
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, timeline: Timeline | None = None) -> None:
         assert isinstance(artifact.code, OpenClCode)
         self._arguments = Arguments(artifact.signature)
         self._input_count = len(artifact.signature.inputs)
         self._in_place = artifact.in_place
-        self._launcher = functools.lru_cache(_REMEMBERED_QUEUES)(functools.partial(Launcher, artifact))
+        self._launcher = functools.lru_cache(_REMEMBERED_QUEUES)(
+            functools.partial(Launcher, artifact, timeline=timeline)
+        )
         self._allocator = functools.lru_cache(_REMEMBERED_QUEUES)(Allocator)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         try:

@@ -1,5 +1,6 @@
 """What tracing refuses."""
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -41,3 +42,27 @@ def test_a_refusal_names_the_cause_and_the_users_line(function, message):
 def test_a_float_is_no_size():
     halves = tw.op(lambda x: tw.compute(tw.where(True, 2.5, 1.0), lambda i: x[i]))
     assert "a size is a whole number" in tw.validate(halves, ROW).reason
+
+
+def test_stages_gives_every_intermediate():
+    @tw.op
+    def centred(x, *, by):
+        scaled = tw.compute(x.shape, lambda i: by * x[i], name="scaled")
+        return scaled - tw.compute((), lambda: tw.max(lambda i: scaled[i], 3), name="peak")
+
+    stages = centred.stages(np.float32([1, 2, 3]), by=2)
+    assert [(name, x.tolist()) for name, x in stages.items()] == [
+        ("scaled", [2, 4, 6]),
+        ("peak", 6),
+        ("out", [-4, -2, 0]),
+    ]
+
+
+def test_a_stage_that_reads_itself_is_pointed_to_scan():
+    @tw.op
+    def running(x):
+        total = tw.compute(x.shape, lambda i: total.get(i - 1) + x[i])
+        return total
+
+    with pytest.raises(tw.Error, match=r"test_trace.py:\d+: running: total is read before .* tw.scan"):
+        running(np.ones(3, np.float32))

@@ -20,7 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in tune.tune, kernels.build, kernels.run, kernels.show, kernels.bench, kernels.export, machine.targets:
+_COMMANDS = tune.tune, kernels.build, kernels.run, kernels.show, kernels.bench, kernels.profile, kernels.export
+for command in *_COMMANDS, machine.targets:
     app.command()(command)
 app.add_typer(machine.cache, name="cache")
 

@@ -148,8 +148,8 @@ def bench(
     from tilewright.cli.parsing import parse_sizes
     from tilewright.cli.timing import stopwatch_for
     from tilewright.runtime.kernel import artifact_of
+    from tilewright.runtime.profiling import format_seconds
     from tilewright.runtime.roofline import describe_hardware
-    from tilewright.tuning.measure import format_seconds
 
     named = Named(kernel, args, consts, sets, schedule, precision)
     loaded, given, program = named.runnable(target, made_up_constants=True)
@@ -162,6 +162,53 @@ def bench(
         return
     print(f"{artifact.signature}\n{hardware}; {artifact.schedule_origin}")
     print(f"median {format_seconds(median)}, fastest {format_seconds(times[0])}, {len(times)} samples")
+
+
+def profile(
+    kernel: shared.OpOrKernel,
+    args: shared.Args = None,
+    consts: shared.Consts = None,
+    sets: shared.Sets = None,
+    sizes: shared.Sizes = None,
+    target: shared.TargetName = None,
+    schedule: shared.ScheduleFile = None,
+    precision: shared.Precision = None,
+    seconds: Annotated[float, Option(min=0.001, max=3600, metavar="S", help="How long to keep timing.")] = 1.0,
+    as_json: shared.Json = False,
+    trace: Annotated[
+        str | None, Option("--trace", metavar="FILE", help="Write a Chrome trace, which Perfetto opens.")
+    ] = None,
+) -> None:
+    """Time each stage of a kernel, and say where it was written and how near it is to the machine's limits."""
+    from tilewright.cli.outputs import noting_inputs, output_path
+    from tilewright.cli.parsing import parse_sizes
+    from tilewright.cli.timing import stopwatch_for
+    from tilewright.runtime.files import check_outputs, write_atomically
+    from tilewright.runtime.kernel import artifact_of
+    from tilewright.runtime.profiling import chrome_trace
+    from tilewright.runtime.roofline import describe_hardware
+
+    named = Named(kernel, args, consts, sets, schedule, precision)
+    with noting_inputs() as inputs:
+        loaded, given, program = named.runnable(target, made_up_constants=True)
+    paths = [] if trace is None else [output_path(trace, f"{loaded.name}.trace.json")]
+    check_outputs(paths, inputs)
+    rows = stopwatch_for(loaded, given, parse_sizes(sizes), program).profile(seconds)
+    artifact = artifact_of(loaded)
+    hardware = describe_hardware(artifact.code.target)
+    for path in paths:
+        write_atomically(path, json.dumps(chrome_trace(rows, f"{loaded.name} on {hardware}")).encode())
+    if as_json:
+        facts = {"name": loaded.name, "target": loaded.target, "hardware": hardware, "origin": artifact.schedule_origin}
+        print(json.dumps({"version": 1, **facts, "seconds": rows.seconds, "stages": [vars(row) for row in rows]}))
+        return
+    print(
+        artifact.signature,
+        f"{hardware}; {artifact.schedule_origin}",
+        rows,
+        *[f"wrote {path}" for path in paths],
+        sep="\n",
+    )
 
 
 def export(

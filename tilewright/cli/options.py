@@ -30,7 +30,10 @@ Precision = Annotated[str | None, Option("--precision", metavar="NAME", help="ex
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
+def is_in_typer(line: str) -> bool:
+    return line.startswith(os.path.dirname(typer.__file__))
+
+
 def message_of(error: Exception) -> str:
     """An error is placed at the nearest caller outside the package. For a command that is typer, which helps nobody."""
-    in_typer = isinstance(error, Error) and (error.where or "").startswith(os.path.dirname(typer.__file__))
-    return error.message if isinstance(error, Error) and in_typer else str(error)
+    return error.message if isinstance(error, Error) and is_in_typer(error.where or "") else str(error)

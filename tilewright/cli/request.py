@@ -7,10 +7,11 @@ import sys
 import traceback
 import types
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilewright as tw
+from tilewright.cli.options import is_in_typer
 from tilewright.cli.parsing import Tensor, pairs, parse_value, read_tensors
 from tilewright.declare import Op, definition_of, program_of
 from tilewright.dsl.errors import Error, suggest
@@ -120,4 +121,6 @@ class Request:
                 )
             else:
                 tensors.append(definition.signature.parameters[name].default)
-        return program_of(self.op, *tensors, **self.attributes)
+        program = program_of(self.op, *tensors, **self.attributes)
+        # The stages of a library op are put at the line that called it, which here would be one of typer's.
+        return replace(program, lines={name: at for name, at in program.lines.items() if not is_in_typer(at)})

@@ -12,7 +12,7 @@ from tilewright.dsl.spec import extents
 from tilewright.export.arithmetic import Arithmetic
 from tilewright.export.cpu_check import cpu_check_ir
 from tilewright.export.interface import UNKNOWN_STATUS, Interface, Status
-from tilewright.runtime.artifact import ENTRY_POINT, Artifact, CpuCode, Variant
+from tilewright.runtime.artifact import ENTRY_POINT, TIMED_ENTRY_POINT, Artifact, CpuCode, Variant
 from tilewright.runtime.cpus import platform_of
 from tilewright.runtime.files import fill_template
 from tilewright.runtime.llvm import compile_module, parsed
@@ -174,6 +174,9 @@ def _error_function(interface: Interface) -> str:
 def _renamed_entry(artifact: Artifact, name: str) -> bytes:
     with parsed(_code_of(artifact).llvm_ir) as module:
         module.get_function(ENTRY_POINT).name = name
+        for function in module.functions:
+            if function.name == TIMED_ENTRY_POINT:
+                function.linkage = "internal"  # and unused, so it is dropped
         return bytes(module.as_bitcode())
 
 

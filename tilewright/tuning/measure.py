@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,8 +14,9 @@ from tilewright.dsl.dtypes import DType, is_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.index import Index, Var, evaluate_index
 from tilewright.runtime.artifact import CpuCode
-from tilewright.runtime.kernel import Kernel, artifact_of
+from tilewright.runtime.kernel import Kernel, artifact_of, profile_calls
 from tilewright.runtime.memory import HostArray, empty_aligned
+from tilewright.runtime.profiling import Profile
 
 # Whole numbers may be indices. They are drawn below each of these limits in turn, until the op accepts them.
 INTEGER_LIMITS = (None, 4, 1)
@@ -24,11 +24,6 @@ _ENOUGH_SECONDS = 0.02  # of samples, after which one more is no longer cheap
 _TURN_SECONDS = 0.003
 LEAST_ROUNDS = 3
 _SHORTEST_SAMPLE = 2e-4  # seconds; quicker kernels are called several times between two readings of the clock
-
-
-def format_seconds(seconds: float) -> str:
-    scale, unit = next((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "us")) if seconds >= s or u == "us")
-    return f"{seconds / scale:.{max(0, 2 - math.floor(math.log10(seconds / scale)))}f} {unit}"
 
 
 def typical_sizes(sizes: Sequence[Var], given: Mapping[str, int] | None) -> dict[str, int]:
@@ -84,6 +79,9 @@ class Stopwatch:
         elapsed = time.perf_counter() - start
         self._batch *= 1 + (elapsed < _SHORTEST_SAMPLE * (1 if self._queue is None else 5))
         return elapsed / batch
+
+    def profile(self, seconds: float) -> Profile:
+        return profile_calls(self._kernel, tuple(self._inputs), {}, self._out, self._sizes, seconds)
 
     def samples(self, seconds: float) -> list[float]:
         """As many as fit into `seconds`. Always several: the first finds the threads asleep, and any may be held up."""

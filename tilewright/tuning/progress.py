@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tilewright.tuning.measure import format_seconds
+from tilewright.runtime.profiling import format_seconds
 from tilewright.tuning.task import Task
 
 _LINE_SECONDS = 5.0

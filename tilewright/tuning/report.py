@@ -15,8 +15,9 @@ from tilewright.dsl.expr import Call, Reduce
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.tensors import Compute, Constant, Program, Scattered, topological
 from tilewright.runtime.kernel import from_bytes
+from tilewright.runtime.profiling import format_seconds
 from tilewright.schedules.file import format_entry
-from tilewright.tuning.measure import format_seconds, value_of
+from tilewright.tuning.measure import value_of
 from tilewright.tuning.result import Result
 from tilewright.tuning.task import Unit
 

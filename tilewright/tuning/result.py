@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.runtime.kernel_file import from_bytes
+from tilewright.runtime.profiling import format_seconds
 from tilewright.schedules.file import Entry, parse_schedules
-from tilewright.tuning.measure import format_seconds
 from tilewright.tuning.task import Task, Trial
 
 _LEAST_GAIN = 1.01  # a smaller one may be noise, and is no reason to replace what the user has

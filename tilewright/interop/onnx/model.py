@@ -80,6 +80,9 @@ class Model(Op):
     def reference(self, /, *args: Any, **keywords: Any) -> Any:
         return self._with_constants(super().reference, args, keywords)
 
+    def stages(self, /, *args: Any, **keywords: Any) -> Any:
+        return self._with_constants(super().stages, args, keywords)
+
 
 def _deciding(graph: Graph, deciding: set[str], inputs: Collection[str]) -> set[str]:
     """Add to `deciding` the values that shapes depend on."""

@@ -12,6 +12,7 @@ from typing import Any
 from tilewright.dsl.dtypes import FLOAT32, DType, is_narrow_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.handles import Tensor
+from tilewright.dsl.recording import recording
 from tilewright.dsl.spec import as_extents
 from tilewright.dsl.tensors import Constant
 from tilewright.dsl.trace import RESERVED_NAMES, Definition
@@ -73,7 +74,8 @@ def _translate(node: Node, values: Mapping[str, Any], evaluator: Evaluator) -> S
         typed = zip(_apply(node.translation, inputs, attributes), node.typed_as, strict=False)
         return [y if like is None else _as(y, tensors[like].dtype) for y, like in typed]
 
-    results: Sequence[Tensor] = Definition(stages, identifier(node.name)).nested((), {})
+    with recording().placed_at(f"{node.name} ({node.operator})"):
+        results: Sequence[Tensor] = Definition(stages, identifier(node.name)).nested((), {})
     return results
 
 
