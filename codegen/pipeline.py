@@ -24,7 +24,17 @@ from tilewright.codegen.nest import Nest
 from tilewright.codegen.normalise import normalise
 from tilewright.codegen.opencl.emit import emit_opencl
 from tilewright.codegen.printing import print_axes, print_bounds, print_nests, print_stages
-from tilewright.codegen.rewrite import constants, dot_products, fusion, hoisting, layouts, phases, reductions, scales
+from tilewright.codegen.rewrite import (
+    constants,
+    dot_products,
+    fusion,
+    hoisting,
+    layouts,
+    narrow_weights,
+    phases,
+    reductions,
+    scales,
+)
 from tilewright.codegen.step_notes import describe_steps
 from tilewright.codegen.verify import Malformed, verify_graph, verify_module, verify_nest, verify_plans
 from tilewright.dsl.editing import name_axes
@@ -161,6 +171,7 @@ OBJECT = Form(lambda work: f"{len(work.object_code)} bytes\n")
 PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "normalise": (_normalise, STAGES),
     "choose_layouts": (_choose_layouts, STAGES),
+    "keep_weights_narrow": (_rewrite(narrow_weights.keep_weights_narrow), STAGES),
     "fold_constants": (_rewrite(constants.fold_constants), STAGES),
     "hoist_repeated_reductions": (_rewrite(hoisting.hoist_repeated_reductions), STAGES),
     "fuse_stages": (_rewrite(fusion.fuse_stages), STAGES),

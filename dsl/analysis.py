@@ -14,12 +14,28 @@ import numpy as np
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import TRUE, Comparison, comparisons
 from tilewright.dsl.dots import DOTS
-from tilewright.dsl.dtypes import FLOAT16, FLOAT32
-from tilewright.dsl.expr import Call, Cast, Const, Fail, Read, Reduce, Reducer, Select, cast, reads, select, walk
+from tilewright.dsl.dtypes import FLOAT16, FLOAT32, is_float
+from tilewright.dsl.expr import (
+    Call,
+    Cast,
+    Const,
+    Fail,
+    Read,
+    Reduce,
+    Reducer,
+    Select,
+    can_fail,
+    cast,
+    reads,
+    reductions,
+    select,
+    walk,
+)
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, Max, Min, Phase, Var, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Scatter, Stage, Total
 from tilewright.dsl.tensors import Constant
+from tilewright.dsl.work import estimate
 
 
 class Role(Enum):
@@ -78,6 +94,16 @@ def main_read(operand: Expr) -> Read | None:
     found.sort(key=lambda read: (isinstance(read.array, Constant), -len(read.variables)))
     alone = all(isinstance(read.array, Constant) and read.variables <= found[0].variables for read in found[1:])
     return found[0] if found and alone else None
+
+
+def codes_in(factor: Expr) -> Read | None:
+    """The integers that a float is unpacked from; any other reads, such as scales, move along with them."""
+    found = reads(factor)
+    if not is_float(factor.dtype) or can_fail(factor) or reductions(factor) or any(x.static is None for x in found):
+        return None
+    integers = [read for read in found if read.dtype.kind in "iu"]
+    codes = max(integers, key=lambda read: estimate(product(read.array.shape)), default=None)
+    return codes if codes and all(read.variables <= codes.variables for read in found) else None
 
 
 def is_plain(read: Read) -> bool:
@@ -186,7 +212,8 @@ class Analysis:
     @cached_property
     def operands(self) -> tuple[Read, Read] | None:
         """The two tensors of a sum of products that the stage's own loops walk through: a contraction."""
-        sources = self.factors.sources if self.factors else None
+        left, right = [main_read(each) or codes_in(each) for each in self.factors] if self.factors else (None, None)
+        sources = (left, right) if left and right else None
         plain = all(is_plain(read) and self.stage.has_loops_for(read) for read in sources or ())
         return sources if plain else None
 

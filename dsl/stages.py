@@ -160,6 +160,7 @@ class Rewrites(NamedTuple):
     fused_reductions: frozenset[str] = frozenset()
     hoisted_reductions: frozenset[str] = frozenset()
     lines: Mapping[str, str | None] = {}  # where each `innermost` was asked for
+    narrow_weights: frozenset[str] = frozenset()  # products that unpack their weights as they go
     dot_products: Mapping[str, str] = {}  # the axis whose neighbouring terms share a word
 
 

@@ -117,6 +117,10 @@ class Schedule:
         """Make the stage's other long reductions stages of their own."""
         return self._add("hoist_reductions", enabled)
 
+    def narrow_weights(self, enabled: bool = True) -> Schedule:
+        """Unpack a float product's weights inside it, rather than in stages before it."""
+        return self._add("narrow_weights", enabled)
+
     def dot_product(self, axis: str) -> Schedule:
         """Take several terms of an integer sum of products at a time, along `axis`."""
         return self._add("dot_product", axis)

@@ -6,15 +6,31 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.dsl.errors import ScheduleError
+from tilewright.dsl.expr import reads
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.runtime.targets import CpuTarget, Target
 from tilewright.schedules import cpu, gpu
-from tilewright.schedules.directives import Directive, StageDirectives
+from tilewright.schedules.directives import Directive, Pack, StageDirectives
+from tilewright.schedules.patterns import Pattern
 from tilewright.schedules.rewrites import with_rewrites
 from tilewright.schedules.sketch import Choices, Sketch
 
 
-def _recording(sketch: Sketch, graph: Graph) -> Sketch:
+def _keeping_narrow(directives: StageDirectives, pattern: Pattern) -> StageDirectives:
+    """No copy of the whole holds weights unpacked, whichever sketch asks for it."""
+    if pattern.unpacked is None:
+        return directives
+    tensors, name = {read.array.name for read in reads(pattern.unpacked)}, pattern.stage.name
+
+    def narrowed(each: Directive) -> Directive:
+        if isinstance(each, Pack) and each.tensor in tensors and not each.at:
+            return replace(each, narrow=True, image=False)
+        return each
+
+    return {**directives, name: tuple(map(narrowed, directives[name]))}
+
+
+def _recording(sketch: Sketch, stage: Stage, graph: Graph) -> Sketch:
     """The sketch with the graph's rewrites in its directives, and with no directives where its loops refuse them."""
 
     def directives(choices: Choices) -> StageDirectives | None:
@@ -22,7 +38,7 @@ def _recording(sketch: Sketch, graph: Graph) -> Sketch:
             found = sketch.directives(choices)
         except ScheduleError:
             return None
-        return found and with_rewrites(found, graph.rewrites)
+        return found and with_rewrites(_keeping_narrow(found, Pattern(stage, graph)), graph.rewrites)
 
     return replace(sketch, directives=directives)
 
@@ -30,7 +46,7 @@ def _recording(sketch: Sketch, graph: Graph) -> Sketch:
 def _ladder(stage: Stage, graph: Graph, target: Target) -> tuple[list[Sketch], StageDirectives]:
     """The sketches from the best one whose default choices fit, and the directives of those."""
     found = cpu.sketches(stage, graph, target) if isinstance(target, CpuTarget) else gpu.sketches(stage, graph, target)
-    sketches = [_recording(sketch, graph) for sketch in found]
+    sketches = [_recording(sketch, stage, graph) for sketch in found]
     for best, sketch in enumerate(sketches):
         if directives := sketch.directives(sketch.default):
             return sketches[best:], directives

@@ -125,6 +125,13 @@ class HoistReductions(Directive):
 
 
 @dataclass(frozen=True)
+class NarrowWeights(Directive):
+    """The stages that unpack a float product's weights from narrow integers move into the product."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
 class DotProduct(Directive):
     """An integer sum of products takes two or four terms of `axis` at a time, from stages such as `x_words`."""
 
@@ -191,6 +198,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "split_reduction": SplitReduction,
     "fuse_reductions": FuseReductions,
     "hoist_reductions": HoistReductions,
+    "narrow_weights": NarrowWeights,
     "dot_product": DotProduct,
     "partition": Partition,
     "prefetch": Prefetch,

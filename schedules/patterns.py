@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.dsl.analysis import Analysis, Factors, Role, is_constant, motion
+from tilewright.dsl.analysis import Analysis, Factors, Role, codes_in, is_constant, motion
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.expr import Array, Axis, Read
 from tilewright.dsl.index import Index, Var, product
+from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.dsl.work import estimate, operations
 
@@ -127,6 +128,14 @@ class Pattern:
     def factors(self) -> Factors | None:
         """Those of a contraction."""
         return self.analysis.factors if self.analysis.operands else None
+
+    @cached_property
+    def unpacked(self) -> Expr | None:
+        """The factor that is made of weights which are to stay narrow in memory."""
+        if self.stage.name not in self.graph.rewrites.narrow_weights:
+            return None
+        codes = {factor: read for factor in self.analysis.factors or () if (read := codes_in(factor))}
+        return max(codes, key=lambda factor: is_constant(codes[factor]), default=None)
 
     @cached_property
     def work(self) -> float:

@@ -6,7 +6,16 @@ from tilewright.dsl.stages import Rewrites
 from tilewright.schedules import directives as d
 
 # These say what a stage is or where it runs. The others shape its loops.
-SETTLING = d.ComputeAt | d.Inline | d.Innermost | d.SplitReduction | d.FuseReductions | d.HoistReductions | d.DotProduct
+SETTLING = (
+    d.ComputeAt
+    | d.Inline
+    | d.Innermost
+    | d.SplitReduction
+    | d.FuseReductions
+    | d.HoistReductions
+    | d.DotProduct
+    | d.NarrowWeights
+)
 
 
 def rewrites_of(directives: d.StageDirectives) -> Rewrites:
@@ -20,6 +29,7 @@ def rewrites_of(directives: d.StageDirectives) -> Rewrites:
         frozenset(name for name, each in every if each == d.FuseReductions()),
         frozenset(name for name, each in every if each == d.HoistReductions()),
         {name: each.where for name, each in layouts.items()},
+        narrow_weights=frozenset(name for name, each in every if each == d.NarrowWeights()),
         dot_products={name: each.axis for name, each in every if isinstance(each, d.DotProduct)},
     )
 
@@ -35,6 +45,8 @@ def with_rewrites(directives: d.StageDirectives, chosen: Rewrites) -> d.StageDir
             rewrites.append(d.FuseReductions())
         if name in chosen.hoisted_reductions:
             rewrites.append(d.HoistReductions())
+        if name in chosen.narrow_weights:
+            rewrites.append(d.NarrowWeights())
         if name in chosen.dot_products:
             rewrites.append(d.DotProduct(chosen.dot_products[name]))
         recorded[name] = listed if d.Inline() in listed else (*listed, *rewrites)

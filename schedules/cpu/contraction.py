@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from tilewright.dsl.analysis import is_constant
-from tilewright.dsl.expr import Read, can_fail
+from tilewright.dsl.expr import Read, can_fail, walk
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
 from tilewright.runtime.targets import CpuTarget
@@ -19,6 +19,7 @@ from tilewright.schedules.cpu.common import lane_count, load_cycles
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 
 LARGEST_BODY = 340  # multiply-adds in the unrolled body: it should fit the cache of decoded instructions
+_PANEL_USES = 24  # of each weight, from which unpacking a whole panel once beats unpacking in every tile
 
 
 class Shape(NamedTuple):
@@ -74,6 +75,9 @@ class Contraction:
         self.turned = self._axis_to_turn_inward()
         if self.turned is not None:
             self.load_stride = (streamed.static or ())[self.turned].stride(vector.var)
+        self.unpacked = pattern.unpacked if pattern.unpacked and packed in walk(pattern.unpacked) else None
+        self.unpacks_panels = bool(self.unpacked) and not self.along_pixels and size_of(self.pixels) >= _PANEL_USES
+        self._unpacking = operations(self.unpacked) if self.unpacked and not self.unpacks_panels else 0
         self._store_stride = pattern.stride(pattern.store, vector)
         self._epilogue = operations(*pattern.stage.expressions) - operations(*pattern.factors or ())
         self._guarded = [(p, t) for p in self.phases for t in self.taps if pattern.guards_together(p, t)]
@@ -117,13 +121,16 @@ class Contraction:
 
     def panel_bytes(self, shape: Shape) -> int:
         width = shape.rows if self.along_pixels else shape.vectors * self.lanes
-        return size_of(self.pattern.reducing + self.unrolled(shape)[0]) * width * self.packed.dtype.itemsize
+        held = self.unpacked if self.unpacked and self.unpacks_panels else self.packed
+        return size_of(self.pattern.reducing + self.unrolled(shape)[0]) * width * held.dtype.itemsize
 
     def fits(self, shape: Shape) -> bool:
         """Live at once: the accumulators, the vectors that they share, and one broadcast."""
         phases, taps = self.unrolled(shape)
         live = math.prod(shape[:3]) * size_of(phases) + self._operands_held(shape, phases, taps)
         live += max(self.instructions, 1 if self.target.has_fma else 2)
+        if self._unpacking:  # a scale for each vector, a mask and an offset
+            live += shape.vectors + 2 - (shape.vectors - 1 if shape.rows == 1 else 0)
         if self.along_pixels and taps and self.target.triple.startswith("aarch64"):
             live += shape.rows  # with no broadcast from memory in a multiply-add, LLVM loads a row of them early
         branches = any(phase in phases and tap not in taps for phase, tap in self._guarded)
@@ -184,7 +191,7 @@ class Contraction:
             loads = rows * columns * shifts * (vectors if self.load_stride else 1) + packed
             panel = packed * self.target.vector_bytes
         costs = self.costs
-        accumulators *= self.instructions
+        accumulators = accumulators * self.instructions + packed * self._unpacking // 2
         issued = (accumulators + loads + costs.loop_instructions / size_of(taps)) / costs.instructions_per_cycle
         cycles = max(accumulators / costs.multiply_adds_per_cycle, loads / costs.loads_per_cycle, issued, costs.latency)
         if self.along_pixels and size_of(self.deep) * costs.line_pair_bytes > self.target.l1_bytes:  # they come from L2

@@ -11,8 +11,8 @@ import bisect
 import functools
 import math
 
-from tilewright.dsl.analysis import is_constant, main_read
-from tilewright.dsl.expr import can_fail, walk
+from tilewright.dsl.analysis import codes_in, is_constant, main_read
+from tilewright.dsl.expr import can_fail, reads, walk
 from tilewright.dsl.stages import Gather
 from tilewright.dsl.work import operations
 from tilewright.runtime.targets import CpuTarget
@@ -49,7 +49,7 @@ class _Tile:
         ) and streamed.array is not contraction.packed.array
         self.can_copy &= streamed.static is not None
         # A whole copy would repeat an operand at a loaded base for all that choose it, so each task copies its panel.
-        self.by_panel = contraction.packed.static is None
+        self.by_panel = contraction.packed.static is None or contraction.unpacks_panels  # or would hold floats
         self.turns = contraction.turned is not None
         self.producer = self._inlined_producer() if self.can_copy else None
         self.is_bare = streamed in (self.pattern.factors or ()) and not self.producer and not self.turns
@@ -176,6 +176,8 @@ class _Tile:
             blocks, terms = [*terms[:-1], block], [term]
         middle = within + panels if order == "pixels" else (panels if order == "strips" else []) + blocks + within
         unrolled = [dim.var.name for dim in taps]
+        if of.unpacked and not of.unpacks_panels and len(terms) > 1 and self._picks_bits(terms[-1]):
+            unrolled.insert(0, terms.pop())
         if int(choices["unroll"]) > 1:
             terms[-1], step = recipe.split(terms[-1], int(choices["unroll"]), "peel", "step", "unrolled")
             unrolled.insert(0, step)
@@ -203,9 +205,7 @@ class _Tile:
                     last=-1 if of.turned is None else of.turned,
                 )
             )
-        places = {of.packed.array.name: tasks[-1]} if self.by_panel and tasks else {}
-        narrow = of.packed.dtype.itemsize < 4 and bool(self.pattern.analysis.dot)
-        recipe.add(*[Pack(name, places.get(name, ""), (*blocks, *inner), narrow=narrow) for name in self._packed()])
+        recipe.add(*self._packs(tasks[-1] if self.by_panel and tasks else "", (*blocks, *inner)))
         inlined: dict[str, tuple[Directive, ...]] = {self.producer: (Inline(),)} if self.producer else {}
         return {self.stage.name: recipe.finish(), **inlined}
 
@@ -224,17 +224,34 @@ class _Tile:
             )
         return loops, tile
 
+    def _picks_bits(self, loop: str) -> bool:
+        """Whether the loop only chooses among the weights that share one element."""
+        return any(x.var.name == loop and x.size <= 8 and x.var not in self.of.packed.variables for x in self.of.deep)
+
+    def _packs(self, panel: str, layout: tuple[str, ...]) -> list[Pack]:
+        """`panel` is the loop in which a task copies its own part of the packed operand, if it does."""
+        of, weights = self.of, self.of.packed.array.name
+        if of.unpacked:
+            constants = [read.array.name for read in reads(of.unpacked) if is_constant(read)]
+            names = dict.fromkeys([*constants, *[name for name in self._packed() if name != weights or not panel]])
+            packs = [Pack(name, layout=layout) for name in names]
+            return [*packs, Pack(weights, panel, layout)] if panel else packs
+        narrow = of.packed.dtype.itemsize < 4 and bool(self.pattern.analysis.dot)
+        return [Pack(name, panel if name == weights else "", layout, narrow=narrow) for name in self._packed()]
+
     def _packed(self) -> list[str]:
         """The tensors to lay out by loops. A copy on every call pays only if it is used often or saves gathers."""
         of = self.of
         joined = {axis.var for dim in of.channels if len(dim.axes) > 1 for axis in dim.axes}
-        reads = [read for read in self.stage.reads if is_constant(read) and read.variables & joined]
+        wanted = [read for read in self.stage.reads if is_constant(read) and read.variables & joined]
         is_read_once = [read for read in self.stage.reads if read.array is of.packed.array] == [of.packed]
         if (is_read_once or not self.by_panel) and (
             is_constant(of.packed)
             or size_of(of.pixels) >= 32
             or self.pattern.stride(of.packed, of.vector) not in (0, 1)
         ):
-            operand = next(factor for factor in self.pattern.factors or () if main_read(factor) is of.packed)
-            reads = [of.packed, *[read for read in reads if read not in walk(operand)]]
-        return list(dict.fromkeys(read.array.name for read in reads))
+            operand = next(
+                factor for factor in self.pattern.factors or () if of.packed in (main_read(factor), codes_in(factor))
+            )
+            wanted = [of.packed, *[read for read in wanted if read not in walk(operand)]]
+        return list(dict.fromkeys(read.array.name for read in wanted))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.dsl.analysis import Analysis, has_fixed_sizes, is_plain
+from tilewright.dsl.analysis import Analysis, codes_in, has_fixed_sizes, is_plain
 from tilewright.dsl.conditions import all_of, conjuncts, inside
 from tilewright.dsl.editing import swap_nodes
 from tilewright.dsl.errors import ScheduleError
@@ -163,9 +163,12 @@ def loop_operands(stage: Stage, array: Array, loaded: bool = False, narrow: bool
 
 
 def pack_by_loops(
-    stage: Stage, loops: Loops, array: Array, pack: Pack, fixed: list[Loop], name: Namer
+    stage: Stage, loops: Loops, array: Array, pack: Pack, fixed: list[Loop], name: Namer, unpacks: bool
 ) -> tuple[Stage, list[Gather]]:
-    """A copy with one axis for each loop, other than `fixed`, that the operand moves with."""
+    """A copy with one axis for each loop, other than `fixed`, that the operand moves with.
+
+    If the stage `unpacks` its weights, a copy of their integers holds the floats that it makes of them.
+    """
     if pack.last != -1:
         raise ScheduleError("give a pack either `layout` or `last`: the layout already says what lies innermost")
     layout = [loops.find(each) for each in pack.layout]
@@ -175,7 +178,9 @@ def pack_by_loops(
     moving = [loop for loop in loops.order if loop not in fixed and loop not in layout] + layout
     copies: list[Gather] = []
     swaps: dict[Expr, Expr] = {}
-    for operand in loop_operands(stage, array, loaded=True, narrow=pack.narrow):
+    factors = Analysis(stage).factors if unpacks and not pack.narrow else None
+    unpacked = [each for each in factors or () if (codes := codes_in(each)) and codes.array is array]
+    for operand in unpacked or loop_operands(stage, array, loaded=True, narrow=pack.narrow):
         used = [loop for loop in moving if loop.var in operand.variables]
         axes, values = fresh_axes([loop.axis for loop in used])
         copy = _copy_of(array, tuple(loop.extent for loop in used), operand, name)

@@ -141,7 +141,8 @@ class Planner:
             place = _place_in(plan, pack.at) if pack.at else plan.place
             if pack.layout:
                 fixed = loops.order[: loops.order.index(place.loop) + 1] if pack.at and place else []
-                plan.stage, copies = pack_by_loops(stage, loops, array, pack, fixed, self.names.fresh)
+                unpacks = stage.name in self.graph.rewrites.narrow_weights
+                plan.stage, copies = pack_by_loops(stage, loops, array, pack, fixed, self.names.fresh, unpacks)
             else:
                 outer = plan.place.around if plan.place else []
                 plan.stage, copies = pack_with_padding(stage, loops, array, pack, outer, self.names.fresh)

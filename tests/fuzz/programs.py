@@ -319,7 +319,25 @@ class Writer:
                 left.insert(self.random.randint(0, len(left)), [tap])
         if dtype == "int32" and self.chance(0.8):
             return " * ".join(self.quantised(side, axes) for side in (left, right))
+        if "float" in dtype and taps and self.chance(0.15):
+            return f"{self.read_fitted(left, dtype, 1)} * {self.unpacked([axis for (axis,) in right], taps, dtype)}"
         return " * ".join(self.read_fitted(side, dtype, 1) for side in (left, right))
+
+    def unpacked(self, axes, taps, dtype):
+        """A weight of 4 or 8 bits times the scale of its group, in place or from a stage of its own."""
+        along, own = self.pick(taps), self.chance(0.4)
+
+        def read(stored, by):
+            n = along.extent
+            count = self.derived(f"({n.text} + {by - 1}) // {by}", -(-n.value // by), [n])
+            name = self.tensor([count if axis is along else axis.extent for axis in axes], stored, 0).name
+            return f"{name}[{listed(f'{axis.name} // {by}' if axis is along else axis.name for axis in axes)}]"
+
+        code = read("int8", 1) if self.chance(0.4) else f"({read('uint8', 2)} >> 4 * ({along.name} % 2) & 15)"
+        value = f"({code}.astype({dtype!r}) * {read(dtype, self.pick([2, 4, 8]))})"
+        if own:
+            return f"tw.compute({extents(axes)}, {function(axes, value)})[{listed(axis.name for axis in axes)}]"
+        return value
 
     def quantised(self, groups, axes):
         """A narrow integer as int32, perhaps less a zero point: a number, or one for each point of some axes."""
@@ -335,7 +353,7 @@ class Writer:
         kinds = ["sum"] * 6 + ["max", "max", "min", "prod"] + ["argmax", "argmin"] * (1 + ("int" in dtype))
         kind = self.pick(kinds)
         if kind == "sum" and self.chance(0.6):
-            term = self.product(axes, taps, dtype)
+            term = self.product(axes, taps, "int32" if self.chance(0.2) else dtype)
         else:
             term = self.value([*axes, *taps], self.usual if kind.startswith("arg") else dtype, depth)
         where = f", where={function(taps, self.condition([*axes, *taps], 0))}" if self.chance(0.25) else ""
