@@ -135,7 +135,7 @@ class Region:
     def __call__(self, sizes: Sequence[int], *tensors: torch.Tensor) -> list[torch.Tensor]:
         kernel, constants, calls = self._variant(tensors)
         passed = [x for position, x in enumerate(tensors) if position not in constants]
-        key = *sizes, *[x.stride() for x in passed]
+        key = *sizes, *[(x.shape, x.stride(), x.dtype) for x in passed]
         call = calls.get(key)
         if call is None:
             if len(calls) >= _KEPT_CALLS:
