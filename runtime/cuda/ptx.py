@@ -10,9 +10,9 @@ from tilewright.dsl.errors import Error
 from tilewright.runtime.artifact import Artifact, CudaCode, OpenClCode
 from tilewright.runtime.targets import OpenClTarget
 
-# OpenCL's driver passes the first group and the global offset in these registers, and CUDA's leaves them unset. Both
-# are 0, but the offset is what hides values from the optimiser, so it becomes a zero that only the launch reveals.
-_ENVIRONMENT = {"%envreg0": "0", "%envreg3": "%ctaid.y"}
+# OpenCL's driver passes the first group and the global offset in three registers each, which CUDA's leaves unset.
+# All are 0, but the offset is what hides values from the optimiser, so it becomes a zero that only the launch reveals.
+_ENVIRONMENT = {f"%envreg{number}": "0" if number < 3 else "%ctaid.y" for number in range(6)}
 _NO_COMPILER = (
     "compiling for CUDA needs NVIDIA's OpenCL compiler, which lists no {device}. It is the file "
     "libnvidia-opencl.so.1 of the driver (nvidia-opencl-icd on Debian, libnvidia-compute on Ubuntu). If that is "

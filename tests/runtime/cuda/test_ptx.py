@@ -31,6 +31,10 @@ def test_what_only_opencl_provides_is_replaced():
     assert "%r2, %ctaid.y;" in text  # a literal would let the optimiser see through the guards against its faults
 
 
+def test_unoptimised_code_may_read_every_dimension():
+    assert "%envreg" not in ptx.for_cuda(BINARY.replace(b"envreg0", b"envreg2").replace(b"envreg3", b"envreg5"))
+
+
 @pytest.mark.parametrize(
     ("binary", "message"), [(BINARY.replace(b"envreg3", b"envreg30"), "reads %envreg30"), (b"\x7fELF\xff", "no PTX")]
 )
