@@ -97,7 +97,7 @@ class Repeats:
         try:
             key, addresses = self._read(inputs, refuse_grad)
             call = self._calls.get(key)
-            return call and call.launch(addresses)
+            return None if call is None else call.launch(addresses)
         except (RuntimeError, ValueError):  # a tensor without memory of its own, as under torch.func
             return None
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import aot_module_simplified, make_boxed_func
+from functorch.compile import aot_module_simplified, make_boxed_func  # type: ignore[import-untyped]
 from torch.fx import GraphModule, Node
 
 from tilewright.compiler import as_precision
@@ -21,6 +21,7 @@ from tilewright.interop.torch.backend.partition import Partition
 from tilewright.interop.torch.backend.region import Settings
 
 _OPTIONS = ("precision", "freeze", "explain")
+_untraced: Callable[[Any], Callable[..., Any]] = torch.compiler.disable
 
 
 def _check(options: Mapping[str, Any], mode: str | None) -> None:
@@ -66,9 +67,9 @@ def compile_graph(
             partition = Partition(graph, Settings(options.get("precision"), frozen))
             if options.get("explain"):
                 _explain(kind, partition)
-            return make_boxed_func(torch.compiler.disable(partition.module.forward))
+            return make_boxed_func(_untraced(partition.module.forward))
 
-        return torch.compiler.disable(compile_one)  # type: ignore[no-any-return]
+        return _untraced(compile_one)
 
     compiled = aot_module_simplified(
         module,
@@ -77,4 +78,4 @@ def compile_graph(
         bw_compiler=compiler("backward", frozenset()),
         inference_compiler=compiler("inference", weights),
     )
-    return torch.compiler.disable(compiled)
+    return _untraced(compiled)

@@ -20,7 +20,7 @@ def _heads(q: Any, k: Any, v: Any, heads: int, weight: Any, bias: Any, mask: Any
     if mask is not None:
         raise Error("its mask differs in meaning between devices")
     parts = zip((q, k, v), weight.chunk(3), bias.chunk(3), strict=True)
-    q, k, v = (functional.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    q, k, v = (torch.unflatten(functional.linear(*part), -1, (heads, -1)).transpose(1, 2) for part in parts)
     weights = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1)
     return (weights @ v).transpose(1, 2).flatten(2), weights
 

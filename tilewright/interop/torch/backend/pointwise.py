@@ -12,7 +12,18 @@ import torch
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.dsl.dtypes import BOOL, FLOAT64, INT32, INT64, DType, as_dtype, is_float, is_integer, working_dtype
+from tilewright.dsl.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+    as_dtype,
+    is_float,
+    is_integer,
+    working_dtype,
+)
 from tilewright.dsl.handles import Tensor, elementwise
 from tilewright.dsl.scalars import Scalar, as_scalar
 from tilewright.interop.torch.backend.shapes import expand
@@ -157,10 +168,10 @@ def _bitwise(function: Callable[..., Any]) -> Rule:
 
 for _name in "eq", "ne", "lt", "le", "gt", "ge":
     rule(_name)(_comparison(getattr(operator, _name)))
-for _name, _function in {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.inv}.items():
-    rule(f"bitwise_{_name}", f"logical_{_name}")(_bitwise(_function))
+for _name, _method in ("and", "and_"), ("or", "or_"), ("xor", "xor"), ("not", "inv"):
+    rule(f"bitwise_{_name}", f"logical_{_name}")(_bitwise(getattr(operator, _method)))
 rule("isnan")(lambda out, x: x != x)
-rule("isinf")(lambda out, x: abs(converted(x, FLOAT64 if x.dtype == FLOAT64 else "float32")) == math.inf)
+rule("isinf")(lambda out, x: abs(converted(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)) == math.inf)
 
 
 @rule("_to_copy", "clone", "lift_fresh_copy")
