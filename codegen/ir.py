@@ -173,6 +173,7 @@ class For:
     stop: Expr
     body: Block
     parallel: bool = False
+    interruptible: bool = False  # it ends early once a check has failed
 
 
 @dataclass(frozen=True)

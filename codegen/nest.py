@@ -28,6 +28,7 @@ class Repeat:
     partition: tuple[Var, ...] = ()  # loops, this or parallel ones around it, whose interior gets its own version
     peel: tuple[Cond, ...] = ()  # guards that get the same
     bounds: Cond = TRUE  # the guards that `start` and `stop` took over
+    open: bool = False  # data decides `stop`, which may be absurd if that is bad: a failed check ends the loop
 
 
 @dataclass(frozen=True)

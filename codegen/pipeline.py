@@ -34,6 +34,7 @@ from tilewright.codegen.rewrite import (
     phases,
     reductions,
     scales,
+    scans,
 )
 from tilewright.codegen.step_notes import describe_steps
 from tilewright.codegen.verify import Malformed, verify_graph, verify_module, verify_nest, verify_plans
@@ -175,6 +176,7 @@ PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "fold_constants": (_rewrite(constants.fold_constants), STAGES),
     "hoist_repeated_reductions": (_rewrite(hoisting.hoist_repeated_reductions), STAGES),
     "fuse_stages": (_rewrite(fusion.fuse_stages), STAGES),
+    "fold_into_scans": (_rewrite(scans.fold_into_scans), STAGES),
     "arrange_reductions": (_rewrite(hoisting.arrange_reductions), STAGES),
     "choose_reductions": (_rewrite(reductions.choose_reductions), STAGES),
     "fold_scales": (_rewrite(scales.fold_scales), STAGES),

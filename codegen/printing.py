@@ -23,7 +23,9 @@ from tilewright.codegen.nest import (
 )
 from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.expr import (
+    OPEN,
     Array,
+    Below,
     Bitcast,
     Call,
     Cast,
@@ -41,7 +43,7 @@ from tilewright.dsl.index import ZERO, Cond, Index, Var, product
 from tilewright.dsl.names import Names
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import reads_totals
-from tilewright.dsl.stages import Graph, Scatter, Total
+from tilewright.dsl.stages import Graph, Scan, Scatter, Stage, Total
 from tilewright.schedules.plan.arrays import Shared
 from tilewright.schedules.plan.plans import Plan
 
@@ -103,6 +105,8 @@ class _Speller:
                 loops = "".join(f" for {var} in range({extent})" for var, extent in axes)
                 counted = "" if where is TRUE else f" if {text[where]}"
                 return f"{reducer.name}({', '.join(parts[: len(terms)])}{loops}{counted})"
+            case Below():
+                return f"({parts[0]} < {grouped[1]})"
             case Part(_, position):
                 return f"{parts[0]}[{position}]"
             case Total(position):
@@ -195,6 +199,8 @@ def print_stages(graph: Graph) -> str:
                 body = [update if part.where is TRUE else f"if {spell(part.where)}: {update}"]
             else:
                 body = [f"totals = {spell(part.reduction)}"] if part.reduction else []
+                for state in part.states if isinstance(part, Scan) else ():
+                    body.append(f"{state.previous.name} = {spell(state.next)}  # at first {spell(state.start)}")
                 body.append(f"{places} = {', '.join(map(spell, part.epilogue))}")
             axes = ", ".join(f"{var} < {extent}" for var, extent in part.axes)
             lines.append(f"{type(part).__name__} over ({axes}){'' if part.domain is TRUE else f' if {part.domain}'}:")
@@ -229,13 +235,26 @@ def print_bounds(graph: Graph, plans: Sequence[Plan]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _kind(stage: Stage) -> str:
+    if isinstance(stage, Scan):
+        return f" (scan along {stage.step})"
+    return " (scatter)" if isinstance(stage, Scatter) else ""
+
+
 def print_axes(graph: Graph) -> str:
     """The names that a schedule can use."""
     lines = []
     for stage in graph.stages:
-        lines.append(f"stage {stage.name}{' (scatter)' if isinstance(stage, Scatter) else ''}")
+        lines.append(f"stage {stage.name}{_kind(stage)}")
         for label, axes in (("axes", stage.axes), ("reduction axes", stage.reduce_axes)):
-            lines += [f"    {label}: " + ", ".join(f"{var} ({extent})" for var, extent in axes)] if axes else []
+            lines += (
+                [
+                    f"    {label}: "
+                    + ", ".join(f"{var} ({'from data' if extent is OPEN else extent})" for var, extent in axes)
+                ]
+                if axes
+                else []
+            )
         lines += [f"    reads: {', '.join(array.name for array in stage.producers)}"] if stage.producers else []
     if graph.absorbed:
         lines.append(f"fused or precomputed, unless a schedule names them: {', '.join(sorted(graph.absorbed))}")

@@ -39,7 +39,7 @@ def arrays_to_clear(body: ir.Block, is_call: Callable[[Expr], bool] = lambda nod
             case ir.Store(address, value, mask):
                 cleared.update(origin(address.base), origin(mask))
                 filled_from.setdefault(address.buffer, set()).update(origin(value))
-            case ir.If(cond) | ir.Check(cond):
+            case ir.If(cond) | ir.Check(cond) | ir.For(stop=cond):
                 cleared.update(origin(cond))
     pending = list(cleared)
     while pending:

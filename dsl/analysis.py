@@ -5,6 +5,7 @@ Rewrites, schedulers and lowering all ask here, so that they agree, and so that 
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -33,7 +34,8 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.index import ONE, ZERO, Cond, Index, Max, Min, Phase, Var, product
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.stages import Scatter, Stage, Total
+from tilewright.dsl.reducers import adding, greatest, least
+from tilewright.dsl.stages import Scan, Scatter, Stage, Total
 from tilewright.dsl.tensors import Constant
 from tilewright.dsl.work import estimate
 
@@ -42,6 +44,8 @@ class Role(Enum):
     POINT = auto()  # its values write different elements
     PHASE = auto()  # likewise, as the minor digit of an axis that was split by its period
     TERM = auto()  # its values update the same element: a reduction's axis, or a scatter's whose targets may meet
+    STEP = auto()  # of a scan: its values run in order
+    COUPLED = auto()  # of a scan: its values read each other's state, so all finish a step before any starts the next
 
 
 class Walk(Enum):
@@ -168,10 +172,31 @@ class Analysis:
     def roles(self) -> dict[Var, Role]:
         stage = self.stage
         apart = self._deciding_targets() if isinstance(stage, Scatter) else dict(stage.axes)
-        return {
+        roles = {
             var: Role.TERM if var not in apart else Role.PHASE if isinstance(var, Phase) else Role.POINT
             for var, _ in stage.axes + stage.reduce_axes
         }
+        if isinstance(stage, Scan):
+            coupled = itertools.compress(stage.cells, stage.coupled)
+            roles |= {var: Role.COUPLED for cell in coupled for var in cell.variables}
+            roles |= dict.fromkeys(stage.step.variables, Role.STEP)
+        return roles
+
+    @cached_property
+    def running_total(self) -> tuple[Reducer, Expr] | None:
+        """For a scan that only adds a term to its one state, or keeps the extreme: the reducer, and that term."""
+        stage = self.stage
+        if not isinstance(stage, Scan) or len(stage.states) > 1 or any(stage.coupled) or stage.reduction:
+            return None
+        previous, _, step = stage.states[0]
+        reducers = {"add": adding, "maximum": greatest, "minimum": least}
+        if not isinstance(step, Call) or step.op not in reducers:
+            return None
+        for total, term in step.args, step.args[::-1]:
+            is_state = isinstance(total, Read) and total.array is previous
+            if is_state and all(read.array is not previous for read in reads(term)):
+                return reducers[step.op](step.dtype), term
+        return None
 
     def _deciding_targets(self) -> set[Var]:
         """The axes that each decide one index of the target alone."""

@@ -13,7 +13,7 @@ from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Cond, Index, Mod, evaluate_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import add_requirement, recording
-from tilewright.dsl.tensors import Compute, Scattered, expressions
+from tilewright.dsl.tensors import Compute, Scanned, Scattered, axes_of_definition, expressions
 
 
 def implied(cond: Expr, truth: bool = True, depth: int = 12) -> Cond:
@@ -41,11 +41,11 @@ def _inside(read: Read) -> Cond:
 
 
 def check_reads(stage: Array, sizes: Facts) -> None:
-    if not isinstance(stage, Compute | Scattered):
+    if not isinstance(stage, Compute | Scattered | Scanned):
         return
-    axes = stage.axes if isinstance(stage, Compute) else stage.over
+    axes = axes_of_definition(stage)
     # A scatter's `init` is at most one read, and tracing has required its shape.
-    roots = expressions(stage) if isinstance(stage, Compute) else (stage.value, stage.where, *stage.at)
+    roots = (stage.value, stage.where, *stage.at) if isinstance(stage, Scattered) else expressions(stage)
     nodes = list(walk(*roots))
     every_axis = {axis.var: axis for node in nodes if isinstance(node, Reduce) for axis in node.axes}
     free = {var for root in roots for var in root.variables if not var.is_size} - {axis.var for axis in axes}
@@ -88,8 +88,9 @@ def check_reads(stage: Array, sizes: Facts) -> None:
         if isinstance(node, Read):
             _check(node, sizes.over(scope).assume(path), path, scope)
 
-    if isinstance(stage, Compute):
-        visit(stage.body, TRUE, axes)
+    if not isinstance(stage, Scattered):
+        for root in roots:
+            visit(root, TRUE, axes)
     else:
         visit(stage.where, TRUE, axes)
         counted = implied(stage.where)

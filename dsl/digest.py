@@ -22,7 +22,7 @@ _TAGS: dict[type, str] = {
     index.Div: "//", index.Mod: "%", index.Min: "least", index.Max: "greatest", index.Product: "product",
     index.Choice: "choice", conditions.NonNegative: ">=0", conditions.IsZero: "==0", conditions.NonZero: "!=0",
     conditions.AllOf: "all", conditions.AnyOf: "any", expr.Cast: "cast", expr.Bitcast: "bitcast",
-    expr.Select: "select", expr.Fail: "fail",
+    expr.Select: "select", expr.Fail: "fail", expr.Below: "below",
 }  # fmt: skip
 _COMMUTING = {"least", "greatest", "product", "all", "any"}
 _COMMUTING |= {"add", "mul", "maximum", "minimum", "and", "or", "xor", "eq", "ne"}
@@ -132,6 +132,8 @@ def _kind_and_axes(array: expr.Array, program: tensors.Program) -> tuple[str, tu
             return "compute", array.axes
         case tensors.Scattered():
             return f"scatter {array.reducer.operation()}", array.over + array.cells
+        case tensors.Scanned(recurrence=recurrence):
+            return f"scan {recurrence.along} {recurrence.reverse} {array.position}", recurrence.axes
     assert isinstance(array, tensors.Constant), array
     return "constant", ()
 
@@ -141,6 +143,8 @@ def digest(program: tensors.Program) -> Digest:
     arrays: dict[expr.Array, str] = {}
     names = []
     for array in dict.fromkeys([*program.inputs, *tensors.topological(program.outputs)]):
+        if isinstance(array, tensors.Scanned):
+            arrays |= {state.previous: f"previous{at}" for at, state in enumerate(array.recurrence.states)}
         hashes, (kind, axes) = _Hashes(arrays, sizes), _kind_and_axes(array, program)
         parts = [*map(hashes.of_index, array.shape), *hashes.definition(axes, tensors.expressions(array))]
         arrays[array] = _hash(kind, parts, array.dtype.name, len(array.shape))

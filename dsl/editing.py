@@ -9,11 +9,12 @@ from typing import TypeVar
 from tilewright.dsl.expr import Array, Axis, Read, Reduce, substitute, substitute_cond, transform
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Index, Var
+from tilewright.dsl.index import Index, Var, substitute_index
 from tilewright.dsl.names import Names
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond
-from tilewright.dsl.stages import Gather, Scatter, Stage, totals_of
+from tilewright.dsl.stages import Covering, Gather, Scan, Scatter, Stage, totals_of
+from tilewright.dsl.tensors import State
 
 AnyStage = TypeVar("AnyStage", bound=Stage)
 
@@ -25,13 +26,18 @@ def map_expressions(stage: AnyStage, change: Callable[[Expr], Expr]) -> AnyStage
         return replace(stage, terms=terms, where=change(stage.where), at=at)
     reduction = None if stage.reduction is None else change(stage.reduction)
     assert reduction is None or isinstance(reduction, Reduce)
-    return replace(stage, epilogue=tuple(map(change, stage.epilogue)), reduction=reduction)
+    changed = replace(stage, epilogue=tuple(map(change, stage.epilogue)), reduction=reduction)
+    if isinstance(changed, Scan):
+        return replace(
+            changed, states=tuple(State(x.previous, change(x.start), change(x.next)) for x in changed.states)
+        )
+    return changed
 
 
-def with_reduction(stage: Gather, reduction: Reduce) -> Gather:
-    """The stage with loops for `reduction`, which stands in its epilogue."""
+def with_reduction(stage: Covering, reduction: Reduce) -> Covering:
+    """The stage, which has none yet, with loops for `reduction`."""
     totals = dict(zip(reduction.totals, totals_of(reduction), strict=True))
-    return replace(stage, epilogue=tuple(swap(value, totals) for value in stage.epilogue), reduction=reduction)
+    return replace(swap_nodes(stage, totals), reduction=reduction)
 
 
 def swap_nodes(stage: AnyStage, swaps: Mapping[Expr, Expr]) -> AnyStage:
@@ -77,6 +83,9 @@ def substitute_axes(stage: AnyStage, axes: Iterable[Axis], values: Mapping[Var, 
     changed = replace(map_expressions(stage, lambda expr: substitute(expr, values)), axes=tuple(axes))
     if isinstance(changed, Scatter):
         return changed
+    if isinstance(changed, Scan):
+        step, *cells = (substitute_index(index, values) for index in (changed.step, *changed.cells))
+        changed = replace(changed, step=step, cells=tuple(cells), stored=substitute_cond(changed.stored, values))
     at = tuple(substitute(position, values) for position in stage.at)
     return replace(changed, at=at, domain=substitute_cond(stage.domain, values))
 

@@ -11,10 +11,14 @@ import numpy as np
 
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, any_of, map_indices, negate
 from tilewright.dsl.dtypes import BOOL, DType, is_float
-from tilewright.dsl.index import ZERO, Cond, Index, Var, substitute_index
+from tilewright.dsl.index import ZERO, Cond, Index, Var, as_index, substitute_index
 from tilewright.dsl.nodes import Expr, Node
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+
+
+# The extent of an axis that a `Below` in its condition ends. No loop gets this far, and powers of two divide it.
+OPEN = as_index(2**40 + 2**20)
 
 
 class Axis(NamedTuple):
@@ -172,6 +176,24 @@ class Fail(Expr):
     dtype: DType
 
     lanes = 1
+
+
+@dataclass(eq=False)
+class Below(Expr):
+    """`index < limit`, where `index` is an axis of `OPEN` extent. Its loop ends at `limit`, which depends on data."""
+
+    index: Expr
+    limit: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(BOOL, 1)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.index, self.limit
+
+    def rebuild(self, operands: Sequence[Expr]) -> Expr:
+        return Below(*operands)
 
 
 @dataclass(eq=False)

@@ -9,8 +9,8 @@ from tilewright.dsl.conditions import Comparison, Junction
 from tilewright.dsl.expr import Array, Axis, Call, Const, Fail, Part, Read, Reduce, Reducer, Slot, walk
 from tilewright.dsl.index import Atom, Index, Var
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.stages import Scatter, Stage, Total
-from tilewright.dsl.tensors import Compute, Constant, Program, Scattered, expressions, topological
+from tilewright.dsl.stages import Scan, Scatter, Stage, Total
+from tilewright.dsl.tensors import Compute, Constant, Program, Scanned, Scattered, expressions, topological
 
 
 class _Digest:
@@ -88,6 +88,12 @@ class _Digest:
             elif isinstance(array, Scattered):
                 self.reducer(array.reducer)
                 self.axes(array.over + array.cells)
+            elif isinstance(array, Scanned):
+                recurrence = array.recurrence
+                self.add(array.position, recurrence.along, recurrence.reverse)
+                self.axes(recurrence.axes)
+                for state in recurrence.states:
+                    self.array(state.previous)
             self.expressions(*expressions(array))
 
 
@@ -112,5 +118,9 @@ def stage_structure(stage: Stage) -> str:
     if isinstance(stage, Scatter):
         digest.reducer(stage.reducer)
         digest.expressions(*stage.fill.expressions)
+    if isinstance(stage, Scan):
+        for state in stage.states:
+            digest.array(state.previous)
+        digest.expressions(stage.step, stage.stored)
     digest.expressions(*stage.expressions, stage.domain, *stage.at)
     return digest.finish()[:20]

@@ -16,6 +16,7 @@ from tilewright.dsl.expr import (
     Call,
     Cast,
     Fail,
+    Part,
     Read,
     Reduce,
     Select,
@@ -169,6 +170,8 @@ def varying(root: Expr, arrays: Collection[Array]) -> set[Expr]:
                 varies = node.then in found or node.otherwise in found
             case Reduce():
                 varies = is_float(node.dtype) and not found.isdisjoint(node.terms)
+            case Part():
+                varies = is_float(node.dtype) and not found.isdisjoint(node.reduction.terms)
             case _:
                 varies = False
         if varies:

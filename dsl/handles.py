@@ -22,7 +22,7 @@ from tilewright.dsl.nodes import Expr
 from tilewright.dsl.recording import add_requirement, recording
 from tilewright.dsl.scalars import Operand, Scalar, as_scalar
 from tilewright.dsl.spec import Quantisation, Quantised, Spec, as_extents, as_quantisation
-from tilewright.dsl.tensors import Compute, Constant
+from tilewright.dsl.tensors import Compute, Constant, Scanned, axes_of_definition
 from tilewright.dsl.torch_tensors import host_view, is_torch_tensor
 
 
@@ -240,7 +240,9 @@ def const(array: Any, *, scale: Any = None, zero_point: Any = None, axis: int | 
 def make_axes(names: Sequence[str], extents: Sequence[Index]) -> tuple[Axis, ...]:
     for extent in extents:
         add_requirement(non_negative(extent), f"the size {extent} would be negative")
-    return tuple(Axis(fresh_var(name), extent) for name, extent in zip(names, extents, strict=True))
+    axes = tuple(Axis(fresh_var(name), extent) for name, extent in zip(names, extents, strict=True))
+    recording().extents.update(axes)
+    return axes
 
 
 def axis_values(axes: Sequence[Axis]) -> list[Scalar]:
@@ -270,9 +272,9 @@ def shorthand_stage(axes: tuple[Axis, ...], value: Any) -> Tensor:
 
 
 def axis_names(array: Array) -> list[str]:
-    return (
-        [a.var.name for a in array.axes] if isinstance(array, Compute) else [f"i{d}" for d in range(len(array.shape))]
-    )
+    if isinstance(array, Compute | Scanned):
+        return [axis.var.name for axis in axes_of_definition(array)]
+    return [f"i{d}" for d in range(len(array.shape))]
 
 
 def elementwise(function: Callable[..., Any], *operands: Any) -> Any:

@@ -12,7 +12,7 @@ from tilewright.dsl.conditions import FALSE, TRUE
 from tilewright.dsl.dtypes import FLOAT32, DType
 from tilewright.dsl.errors import Error, user_line
 from tilewright.dsl.expr import Array, Read
-from tilewright.dsl.index import Cond
+from tilewright.dsl.index import Cond, Index, Var
 from tilewright.dsl.limits import MAX_STAGES
 from tilewright.dsl.tensors import Requirement
 
@@ -26,6 +26,7 @@ class Recording:
     place: str | None = None  # where new stages come from, if not from the user's current line
     named: set[Array] = field(default_factory=set)
     constants: dict[Array, Array] = field(default_factory=dict)  # this op's own copy of each `tw.const` that it reads
+    extents: dict[Var, Index] = field(default_factory=dict)  # of every axis so far
     scope: str = ""
     calls_library: bool = False
     weak_float: DType = FLOAT32  # see `weak_floats`

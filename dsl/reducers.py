@@ -42,8 +42,8 @@ def least(dtype: DType) -> Reducer:
 
 
 @cache
-def last(dtype: DType) -> Reducer:
-    return Reducer("last", (const(0, dtype),), (Slot(True, 0, dtype),), None)
+def last(*dtypes: DType) -> Reducer:
+    return Reducer("last", tuple(const(0, dtype) for dtype in dtypes), slots(True, dtypes), None)
 
 
 @cache
@@ -158,8 +158,24 @@ def reduce_with(reducer: Reducer, axes: Sequence[Axis], terms: Sequence[Expr], w
     return Reduce(reducer, tuple(axes), tuple(terms), where, reducer.init)
 
 
+def only_if(first: Expr, second: Expr) -> Expr:
+    """Both conditions, of which the second is checked only where the first holds."""
+    return select(first, second, FALSE) if can_fail(second) else call("and", first, second)
+
+
 def restrict(reduction: Reduce, cond: Expr) -> Reduce:
-    """The reduction with only the terms where `cond` holds; its own condition is evaluated only there."""
-    if can_fail(reduction.where):
-        return reduction.having(where=select(cond, reduction.where, FALSE))
-    return reduction.having(where=call("and", cond, reduction.where))
+    """The reduction with only the terms where `cond` holds."""
+    return reduction.having(where=only_if(cond, reduction.where))
+
+
+def taken_apart(reduction: Reduce) -> list[Reduce] | None:
+    """A reduction for each total, if each is one operation on its own term."""
+    reducer, found = reduction.reducer, []
+    for position, (term, start) in enumerate(zip(reduction.terms, reduction.init, strict=False)):
+        operation = reducer.operation(position)
+        if operation is None:
+            return None
+        step = (call(operation, Slot(False, 0, start.dtype), Slot(True, 0, start.dtype)),)
+        alone = Reducer(reducer.name, (reducer.init[position],), step, reducer.merge and step)
+        found.append(Reduce(alone, reduction.axes, (term,), reduction.where, (start,)))
+    return found

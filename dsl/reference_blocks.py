@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,8 +14,10 @@ from tilewright.dsl.analysis import summed_factors
 from tilewright.dsl.conditions import TRUE, AllOf, IsZero, Junction, NonNegative, NonZero
 from tilewright.dsl.dtypes import FLOAT32, DType, float_limits, is_float
 from tilewright.dsl.expr import (
+    OPEN,
     Array,
     Axis,
+    Below,
     Bitcast,
     Call,
     Cast,
@@ -25,14 +26,12 @@ from tilewright.dsl.expr import (
     Part,
     Read,
     Reduce,
-    Reducer,
     Select,
-    Slot,
-    call,
 )
-from tilewright.dsl.index import Atom, Choice, Cond, Div, Index, Max, Min, Mod, Var
+from tilewright.dsl.extents import longest_run
+from tilewright.dsl.index import Atom, Choice, Cond, Div, Index, Max, Min, Mod, Var, as_index
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.reducers import adding, extreme_of, last, slots
+from tilewright.dsl.reducers import adding, extreme_of, last, slots, taken_apart
 from tilewright.dsl.reference_scalars import (
     Data,
     Value,
@@ -49,6 +48,7 @@ from tilewright.dsl.reference_scalars import (
 )
 
 BLOCK = 1 << 18  # elements in one temporary: small enough for the cache, large enough to hide Python
+_FIRST_RUN = 1 << 10  # along an open axis, whose limit may be far beyond what its reads allow
 _FACTOR_BLOCK = 1 << 21  # matrix products gain from longer rows
 _TF32_EPS = 2.0**-9  # two operands, each cut to ten bits
 _ON_INDICES: dict[type, np.ufunc] = {Div: np.floor_divide, Mod: np.remainder, Min: np.minimum, Max: np.maximum}
@@ -90,6 +90,13 @@ def _plan(roots: tuple[Expr, ...]) -> list[tuple[Expr, list[Expr]]]:
         if child not in roots:
             order[last_user].append(child)
     return list(order.items())
+
+
+def _corners(ranges: Sequence[range]) -> Iterator[tuple[int, ...]]:
+    """As `itertools.product`, which would first list a range that a failed check is going to cut short."""
+    if not ranges:
+        return iter([()])
+    return ((*rest, last) for rest in _corners(ranges[:-1]) for last in ranges[-1])
 
 
 def _int64(number: int) -> Data:
@@ -145,7 +152,7 @@ class Block:
                 var = divisible[0] if ordered else max(divisible, key=steps.__getitem__)
                 steps[var] = (steps[var] + 1) // 2
         rank = self.rank + len(axes)
-        for starts in itertools.product(*map(range, [0] * len(axes), extents, steps.values())):
+        for starts in _corners(list(map(range, [0] * len(axes), extents, steps.values()))):
             spans = tuple(
                 slice(a, min(a + step, n)) for a, step, n in zip(starts, steps.values(), extents, strict=True)
             )
@@ -212,6 +219,8 @@ class Block:
                 return Value(args[0].data.view(node.dtype), unbounded_where(args[0].error, None), args[0].fault)
             case Select():
                 return select_value(*args)
+            case Below():
+                return call_value("lt", args, False)
             case Fail():
                 if node.message not in self.run.failures:
                     self.run.failures.append(node.message)
@@ -230,12 +239,10 @@ class Block:
 
     def _reduce(self, node: Reduce) -> list[Value]:
         reducer = node.reducer
-        if all(map(reducer.operation, range(len(node.init)))) and len(node.init) > 1:
-            alone = zip(node.terms, node.init, strict=False)
-            return [
-                self._reduce(Reduce(_alone(reducer, at), node.axes, (term,), node.where, (start,)))[0]
-                for at, (term, start) in enumerate(alone)
-            ]
+        if any(extent is OPEN for _, extent in node.axes):
+            return self._reduce_open(node)
+        if len(node.init) > 1 and (parts := taken_apart(node)):
+            return [self._reduce(part)[0] for part in parts]
         operation = reducer.operation() if len(node.terms) == 1 else None
         if operation == "add":
             count = math.prod(self.extent(axis.extent) for axis in node.axes)
@@ -248,6 +255,20 @@ class Block:
         if extreme := extreme_of(reducer):
             return self._choose(node, extreme.operation())
         return self._fold_in_pairs(node)
+
+    def _reduce_open(self, node: Reduce) -> list[Value]:
+        """Ever further along an open axis, until each point has reached its limit or has failed a check."""
+        at = next(at for at, axis in enumerate(node.axes) if axis.extent is OPEN)
+        var, before, after = node.axes[at].var, node.axes[:at], node.axes[at + 1 :]
+        (limit,) = self.evaluate(longest_run(var, node.where, before + after)[0])
+        most = _FIRST_RUN
+        while True:
+            length = as_index(int(np.max(np.minimum(limit.data, most), initial=0)))
+            totals = self._reduce(node.having(axes=(*before, Axis(var, length), *after)))
+            fault = either_fault(limit.fault, totals[0].fault)
+            if not np.any((limit.data > most) & (True if fault is None else fault == 0)):
+                return [Value(data, unbounded_where(limit.error, error), fault) for data, error, _ in totals]
+            most *= 16
 
     def _fold_in_pairs(self, node: Reduce) -> list[Value]:
         """Any reducer that can merge. Terms that do not count are passed over, rather than taken for its `init`."""
@@ -445,13 +466,6 @@ class Block:
             near = where.data & (np.abs(wide(term.data) - best) <= 2 * error)
             close = close + inner._fold(np.add, near.astype(np.int64))
         return (error > 0) & (close > 1) | np.isinf(error)
-
-
-def _alone(reducer: Reducer, position: int) -> Reducer:
-    """The reducer of one total that owes nothing to the others."""
-    dtype, operation = reducer.init[position].dtype, reducer.operation(position)
-    step = (call(operation or "", Slot(False, 0, dtype), Slot(True, 0, dtype)),)
-    return Reducer(reducer.name, reducer.init[position : position + 1], step, reducer.merge and step)
 
 
 def _taken(values: Sequence[Value], rows: Data) -> list[Value]:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import assert_never
 
 import numpy as np
 
-from tilewright.dsl.conditions import TRUE
+from tilewright.dsl.conditions import TRUE, all_of
 from tilewright.dsl.dtypes import is_float
 from tilewright.dsl.errors import Error
-from tilewright.dsl.expr import const
+from tilewright.dsl.expr import OPEN, Axis, const
+from tilewright.dsl.extents import longest_run
+from tilewright.dsl.index import Var, as_index
 from tilewright.dsl.reference_blocks import Block, Run, Sum, flat_offsets, round_total
 from tilewright.dsl.reference_scalars import Data, Value, either_fault, pick, unbounded_where
-from tilewright.dsl.stages import Gather, Scatter, Stage, positions
+from tilewright.dsl.stages import Gather, Scan, Scatter, Stage, positions
 
 
 def run_stage(stage: Stage, root: Block) -> list[Value]:
@@ -22,7 +25,9 @@ def run_stage(stage: Stage, root: Block) -> list[Value]:
         case Gather():
             return _gather(stage, root)
         case Scatter():
-            return _scatter(stage, root)
+            return _scatter(_with_closed_axes(stage, root), root)
+        case Scan():
+            return _scan(stage, root)
     assert_never(stage)
 
 
@@ -31,23 +36,56 @@ def raise_for(fault: Data, run: Run) -> None:
         raise Error(run.failures[int(np.max(fault)) - 1])
 
 
-def _gather(stage: Gather, root: Block) -> list[Value]:
+def _gather(stage: Gather, root: Block, into: list[Value] | None = None) -> list[Value]:
     shape = tuple(map(root.extent, stage.array.shape))
-    results = [Value(np.empty(shape, array.dtype)) for array in stage.arrays]
+    results = into or [Value(np.zeros(shape, array.dtype)) for array in stage.arrays]
     is_plain = stage.at == positions(stage.axes) and stage.domain is TRUE
     for block in root.split(stage.axes, [[axis.var for axis in stage.axes]]):
         inside, place = None, block.spans
         if not is_plain:
             inside = np.broadcast_to(block.holds(stage.domain), block.lengths)
+            if not inside.any():
+                continue
             place = tuple(_only(inside, position.data) for position in block.evaluate(*stage.at))
         for number, value in enumerate(block.evaluate(*stage.values)):
             data, error, fault = (part if part is None or inside is None else _only(inside, part) for part in value)
             raise_for(fault, root.run)
-            results[number].data[place] = data
+            results[number].data[place] = data if place else np.reshape(data, ())
             if error is not None:
                 if results[number].error is None:
                     results[number] = results[number]._replace(error=np.zeros(shape))
-                results[number].error[place] = error
+                results[number].error[place] = error if place else np.reshape(error, ())
+    return results
+
+
+def _with_closed_axes(stage: Scatter, root: Block) -> Scatter:
+    axes = list(stage.axes)
+    for at, (var, extent) in enumerate(axes):
+        if extent is OPEN:
+            (limit,) = root.evaluate(longest_run(var, stage.where, axes[:at] + axes[at + 1 :])[0])
+            raise_for(limit.fault, root.run)
+            axes[at] = Axis(var, as_index(max(int(limit.data), 0)))
+    return replace(stage, axes=tuple(axes))
+
+
+def _scan(stage: Scan, root: Block) -> list[Value]:
+    """Step by step: each is a gather of the states, which then take the place of the previous ones."""
+    step, states = stage.step.atom, stage.states
+    assert isinstance(step, Var)
+    others = tuple(axis for axis in stage.axes if axis.var is not step)
+    previous = tuple(state.previous for state in states)
+    results = [Value(np.empty(tuple(map(root.extent, array.shape)), array.dtype)) for array in stage.arrays]
+    count = root.extent(dict(stage.axes)[step])
+    start = Gather(previous, others, stage.cells, tuple(state.start for state in states))
+    advance = Gather(previous, others, stage.cells, tuple(s.next for s in states), stage.domain, stage.reduction)
+    store = Gather(
+        stage.arrays, others, stage.at, stage.epilogue, all_of([stage.domain, stage.stored]), stage.reduction
+    )
+    current = _gather(start, root) if count else []
+    for number in range(count):
+        root.run.arrays.update(zip(previous, current, strict=True))
+        block = Block(root.run, {**root.values, step: np.int64(number)})
+        current, results = _gather(advance, block), _gather(store, block, results)
     return results
 
 

@@ -82,7 +82,7 @@ def as_extent(size: Any) -> Index:
     index = getattr(size, "node", size)
     if isinstance(index, Index):
         if not all(var.is_size for var in index.variables):
-            raise Error(f"the size {index} depends on an axis; use the full extent and leave terms out with where=")
+            raise Error(f"the size {index} depends on an axis, as only the extent of a reduction may")
     elif isinstance(size, str):
         if not size.strip():
             raise Error("the name of a size cannot be empty")

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.dtypes import DType
-from tilewright.dsl.expr import Array, Axis, Read, Reduce, Reducer, reads, reductions, replace
+from tilewright.dsl.expr import Array, Axis, Read, Reduce, Reducer, reads, reductions, replace, substitute
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Cond, Index, fresh_var
+from tilewright.dsl.index import ONE, Cond, Index, fresh_var
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.tensors import Compute, Constant, Input, Scattered, topological
+from tilewright.dsl.tensors import (
+    Compute,
+    Constant,
+    Input,
+    Previous,
+    Recurrence,
+    Scanned,
+    Scattered,
+    State,
+    topological,
+)
 
 Precision: TypeAlias = Literal["exact", "tf32", "fast"]
 
@@ -77,11 +87,11 @@ class _Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Gather(_Stage):
+class _Covering(_Stage):
     """`arrays[k][at] = epilogue[k]` wherever `domain` holds. Those points cover the arrays exactly once.
 
-    Each of `at` is one axis or, after a phase split, `period * axis + phases`. The axes of `reduction` are loops of the
-    stage too, and the epilogue has its results as `Total`s. Any other reduction runs as written.
+    The axes of `reduction` are loops of the stage too, and the epilogue has its results as `Total`s. Any other
+    reduction runs as written.
     """
 
     epilogue: tuple[Expr, ...]
@@ -95,6 +105,11 @@ class Gather(_Stage):
     @property
     def reduce_axes(self) -> tuple[Axis, ...]:
         return self.reduction.axes if self.reduction else ()
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(_Covering):
+    """Its points are independent. Each of `at` is one axis or, after a phase split, `period * axis + phases`."""
 
     @cached_property
     def values(self) -> tuple[Expr, ...]:
@@ -126,7 +141,31 @@ class Scatter(_Stage):
         return list(dict.fromkeys([*[read.array for read in self.reads], *self.fill.producers]))
 
 
-Stage: TypeAlias = Gather | Scatter
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scan(_Covering):
+    """Its points run in the order of `step`. Each sets `previous[cells]` of every state, for the next step to read.
+
+    A dimension of `cells` is `coupled` if some point reads another's cell along it. Results are written only where
+    `stored` holds.
+    """
+
+    step: Index
+    cells: tuple[Index, ...]
+    coupled: tuple[bool, ...]
+    states: tuple[State, ...]
+    stored: Cond = TRUE
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return *super().expressions, *[x.next for x in self.states], *[x.start for x in self.states]
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return [read for read in reads(*self.expressions) if not isinstance(read.array, Previous)]
+
+
+Stage: TypeAlias = Gather | Scatter | Scan
+Covering = TypeVar("Covering", bound=Gather | Scan)
 
 
 def positions(axes: Iterable[Axis]) -> tuple[Index, ...]:
@@ -147,9 +186,46 @@ def as_written(array: Compute | Scattered) -> Stage:
     return Scatter((array,), array.over, array.at, (array.value,), array.where, array.reducer, fill)
 
 
+def scan_as_written(results: Sequence[Scanned]) -> Scan:
+    """One that stores these states of a recurrence. Its steps count upward, whichever way it runs."""
+    recurrence = results[0].recurrence
+    axes, along = recurrence.axes, recurrence.along
+    step, count = axes[along]
+    turned = {step: count - 1 - step.index} if recurrence.reverse else {}
+    states = tuple(state._replace(next=substitute(state.next, turned)) for state in recurrence.states)
+    others = axes[:along] + axes[along + 1 :]
+    earlier = [read for read in reads(*[state.next for state in states]) if isinstance(read.array, Previous)]
+    coupled = [
+        n is not ONE and any(x.indices[d] is not var.index for x in earlier) for d, (var, n) in enumerate(others)
+    ]
+    at = tuple(substitute(position, turned) for position in positions(axes))
+    values = tuple(states[result.position].next for result in results)
+    return Scan(
+        tuple(results),
+        axes,
+        at,
+        values,
+        step=step.index,
+        cells=positions(others),
+        coupled=tuple(coupled),
+        states=states,
+    )
+
+
 def stages_as_written(outputs: Iterable[Array]) -> list[Stage]:
     """Those that `outputs` need, producers first."""
-    return [as_written(array) for array in topological(outputs) if isinstance(array, Compute | Scattered)]
+    arrays = topological(outputs)
+    siblings: dict[Recurrence, list[Scanned]] = {}
+    for array in arrays:
+        if isinstance(array, Scanned):
+            siblings.setdefault(array.recurrence, []).append(array)
+    stages: list[Stage] = []
+    for array in arrays:
+        if isinstance(array, Compute | Scattered):
+            stages.append(as_written(array))
+        elif isinstance(array, Scanned) and array is siblings[array.recurrence][0]:
+            stages.append(scan_as_written(siblings[array.recurrence]))
+    return stages
 
 
 class Rewrites(NamedTuple):
@@ -201,7 +277,7 @@ class Graph:
         return dataclasses.replace(self, stages=tuple(stages))
 
     def with_gathers(self, change: Callable[[Gather, Facts], Gather]) -> Graph:
-        return self.with_stages(each if isinstance(each, Scatter) else change(each, self.facts) for each in self.stages)
+        return self.with_stages(change(each, self.facts) if isinstance(each, Gather) else each for each in self.stages)
 
     def is_result(self, stage: Stage) -> bool:
         return any(array in self.outputs for array in stage.arrays)

@@ -50,6 +50,34 @@ class Scattered(Array):
     cells: tuple[Axis, ...] = ()  # only an `init` that moves needs them
 
 
+class Previous(Array):
+    """What the step of a scan reads: one of its states a step earlier, without the axis that it runs along."""
+
+
+class State(NamedTuple):
+    previous: Previous
+    start: Expr  # what `previous` holds before the first step
+    next: Expr
+
+
+@dataclass(eq=False)
+class Recurrence:
+    """At each position of `axes`, each state is its `next`. The steps run along `axes[along]`."""
+
+    axes: tuple[Axis, ...]
+    along: int
+    reverse: bool
+    states: tuple[State, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Scanned(Array):
+    """State `position` of `recurrence`, at every step."""
+
+    recurrence: Recurrence
+    position: int
+
+
 class Requirement(NamedTuple):
     """A condition on sizes that every call must meet."""
 
@@ -87,11 +115,20 @@ def expressions(array: Array) -> tuple[Expr, ...]:
     """Everything that the definition of `array` evaluates."""
     if isinstance(array, Compute):
         return (array.body,)
+    if isinstance(array, Scanned):
+        return tuple(value for state in array.recurrence.states for value in (state.next, state.start))
     return (array.value, array.where, array.init, *array.at) if isinstance(array, Scattered) else ()
 
 
+def axes_of_definition(array: Array) -> tuple[Axis, ...]:
+    if isinstance(array, Scanned):
+        return array.recurrence.axes
+    return array.axes if isinstance(array, Compute) else array.over if isinstance(array, Scattered) else ()
+
+
 def producers(array: Array) -> list[Array]:
-    return list(dict.fromkeys(read.array for read in reads(*expressions(array))))
+    own = [state.previous for state in array.recurrence.states] if isinstance(array, Scanned) else []
+    return list(dict.fromkeys(read.array for read in reads(*expressions(array)) if read.array not in own))
 
 
 def topological(outputs: Iterable[Array]) -> list[Array]:

@@ -27,6 +27,7 @@ from tilewright.dsl.spec import Spec, extents, quantisation_of, size_names, spec
 from tilewright.dsl.tensors import (
     Constant,
     Input,
+    Previous,
     Program,
     Provenance,
     Requirement,
@@ -189,6 +190,8 @@ def _finish(name: str, given: dict[str, Any], result: Any, attributes: dict[str,
     for array in arrays:
         if isinstance(array, Input) and array not in map(array_of, passed):
             raise Error(f"{array.name} belongs to another op: pass it as an argument")
+        if isinstance(array, Previous):
+            raise Error("`prev` is read one element at a time, inside the step of its own scan: write tw.sum for `@`")
         check_reads(array, facts)
     requirements = tuple({r.cond: r for r in reversed(state.requirements) if not Facts().proves(r.cond)}.values())[::-1]
     inputs = tuple(array for array in map(array_of, passed) if isinstance(array, Input))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from tilewright.dsl.dtypes import FLOAT64, is_narrow_float
-from tilewright.dsl.expr import Axis, Call, Cast, Read, Reduce, Select, walk
+from tilewright.dsl.expr import OPEN, Axis, Call, Cast, Read, Reduce, Select, walk
 from tilewright.dsl.index import Index, evaluate_index
 from tilewright.dsl.nodes import Expr
 
@@ -16,6 +16,8 @@ _SLOW |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "
 
 
 def estimate(extent: Index, typical: Mapping[str, int] | None = None) -> int:
+    if extent is OPEN:
+        return ASSUMED_SIZE
     sizes = {var: (typical or {}).get(var.name, ASSUMED_SIZE) if var.is_size else 0 for var in extent.variables}
     return max(evaluate_index(extent, sizes), 0)
 

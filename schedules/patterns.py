@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.dsl.analysis import Analysis, Factors, Role, codes_in, is_constant, motion
 from tilewright.dsl.cached import cached_property
-from tilewright.dsl.expr import Array, Axis, Read
+from tilewright.dsl.expr import OPEN, Array, Axis, Read
 from tilewright.dsl.index import Index, Var, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Graph, Stage
@@ -33,7 +33,7 @@ class Dim:
 
     @cached_property
     def fixed(self) -> bool:
-        return all(not axis.extent.terms for axis in self.axes)
+        return all(not extent.terms and extent is not OPEN for _, extent in self.axes)
 
 
 def size_of(dims: Sequence[Dim]) -> int:

@@ -52,5 +52,5 @@ def _inlines(planner: Planner, stage: Stage, directives: d.StageDirectives) -> b
 
 
 def _over_its_region(plan: Plan) -> Stage:
-    pairs = zip(plan.stage.axes, plan.loops.order, strict=False)
-    return replace(plan.stage, axes=tuple(Axis(axis.var, loop.extent) for axis, loop in pairs))
+    extents = {loop.name: loop.extent for loop in plan.loops.order}
+    return replace(plan.stage, axes=tuple(Axis(var, extents[var.name]) for var, _ in plan.stage.axes))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.dsl.conditions import TRUE, all_of, less
-from tilewright.dsl.editing import name_axes, simplify_stage, substitute_reduction
+from tilewright.dsl.analysis import Analysis
+from tilewright.dsl.conditions import TRUE, all_of, is_zero, less
+from tilewright.dsl.editing import name_axes, simplify_stage, substitute_axes, substitute_reduction, swap_reads
 from tilewright.dsl.errors import ScheduleError, blame, suggest
-from tilewright.dsl.expr import Array, Axis, Read, Reduce, fresh_axes
+from tilewright.dsl.expr import OPEN, Array, Axis, Read, Reduce, can_fail, fresh_axes, select, substitute
 from tilewright.dsl.index import as_index, ceil_div, fresh_var
 from tilewright.dsl.names import Names
-from tilewright.dsl.reducers import merging, restrict
-from tilewright.dsl.stages import Gather, Graph, Stage, positions, totals_of
+from tilewright.dsl.reducers import combine, merging, reduce_with, restrict
+from tilewright.dsl.stages import Gather, Graph, Scan, Stage, positions, totals_of
+from tilewright.dsl.tensors import Previous, State
 from tilewright.schedules.directives import SplitReduction, StageDirectives
 
 
@@ -25,25 +27,36 @@ def split_reductions(graph: Graph, directives: StageDirectives) -> Graph:
                         raise ScheduleError(
                             "split_reduction changes the stage's axes, so it must be its first directive"
                         )
-                    partial, stage = split_reduction(stage, directive, graph)
-                stages.append(partial)
+                    before: list[Stage]
+                    if isinstance(stage, Scan):
+                        *before, stage = split_scan(stage, directive, graph)
+                    else:
+                        *before, stage = split_reduction(stage, directive, graph)
+                stages += before
         stages.append(stage)
     return graph.with_stages(stages) if len(stages) > len(graph.stages) else graph
 
 
-def split_reduction(stage: Stage, directive: SplitReduction, graph: Graph) -> tuple[Gather, Gather]:
-    """The stage that computes the parts, whose first axis counts them; and the one that joins them."""
+def _names_for_parts(stage: Stage, directive: SplitReduction, graph: Graph) -> Names:
+    if not 1 <= directive.parts <= 2**20:
+        raise ScheduleError(f"a reduction is split into 1 to 2**20 parts, not {directive.parts}")
     taken = Names(array.name for array in graph.stage_of)
     if f"{stage.name}_partial" in taken:
         raise ScheduleError(f"the op already has a stage named {stage.name}_partial: rename that one")
+    return taken
+
+
+def split_reduction(stage: Stage, directive: SplitReduction, graph: Graph) -> tuple[Gather, Gather]:
+    """The stage that computes the parts, whose first axis counts them; and the one that joins them."""
+    taken = _names_for_parts(stage, directive, graph)
     reduction, names = stage.reduction, {axis.var.name: axis for axis in stage.reduce_axes}
     if not isinstance(stage, Gather) or reduction is None or directive.axis not in names:
         raise ScheduleError(f"there is no reduction axis {directive.axis!r}. {suggest(directive.axis, names)}")
     if reduction.reducer.is_ordered:
         raise ScheduleError("the result of this reduction depends on the order of its terms, so it cannot be split")
-    if not 1 <= directive.parts <= 2**20:
-        raise ScheduleError(f"a reduction is split into 1 to 2**20 parts, not {directive.parts}")
     whole = names[directive.axis]
+    if whole.extent is OPEN:
+        raise ScheduleError(f"the extent of {directive.axis!r} depends on data, so it cannot be cut into equal parts")
     part, total = (Axis(fresh_var(f"{directive.axis}_part"), as_index(directive.parts)) for _ in range(2))
     inner = Axis(fresh_var(directive.axis), ceil_div(whole.extent, directive.parts))
     own, values = fresh_axes(stage.axes)
@@ -57,3 +70,35 @@ def split_reduction(stage: Stage, directive: SplitReduction, graph: Graph) -> tu
     terms = *[Read(array, positions([total, *stage.axes])) for array in arrays], *reduction.parameters
     joined = replace(stage, reduction=Reduce(merging(reduction.reducer), (total,), terms, TRUE, reduction.init))
     return name_axes(simplify_stage(partial, graph.facts)), name_axes(joined)
+
+
+def split_scan(stage: Scan, directive: SplitReduction, graph: Graph) -> tuple[Gather, Scan, Scan]:
+    """The total of each part; the running total of those; and the scan within all parts at once, from there on."""
+    taken, running = _names_for_parts(stage, directive, graph), Analysis(stage).running_total
+    ((step, count),) = [axis for axis in stage.axes if axis.var.index is stage.step]
+    if directive.axis != step.name:
+        raise ScheduleError(f"a scan is split along its steps, {step.name!r}, and not along {directive.axis!r}")
+    if running is None or can_fail(*stage.expressions):
+        raise ScheduleError("only a running sum, maximum or minimum that checks nothing can be split")
+    (reducer, term), (state,) = running, stage.states
+    part = Axis(fresh_var(f"{step.name}_part"), as_index(directive.parts))
+    within = Axis(step.fresh(), ceil_div(count, directive.parts))
+    values = {step: part.var.index * within.extent + within.var.index}
+    exists, others = less(values[step], count), [axis for axis in stage.axes if axis.var is not step]
+    axes, dtype = (*others, part), state.previous.dtype
+    shape, at = tuple(dict(axes).values()), positions(axes)
+    totals, ends = (Array(taken.fresh(f"{stage.name}_{role}"), shape, dtype) for role in ("partial", "ends"))
+
+    piece = reduce_with(reducer, [within], [substitute(term, values)], exists)
+    partial = Gather((totals,), axes, at, totals_of(piece), reduction=piece)
+    (joined,) = combine(reducer.step, [Read(state.previous, stage.cells)], [Read(totals, at)])
+    across = replace(stage, arrays=(ends,), axes=axes, at=at, epilogue=(joined,), step=part.var.index, stored=TRUE)
+    across = replace(across, states=(state._replace(next=joined),))
+
+    previous = Previous("prev", shape, dtype)
+    inside = substitute_axes(stage, (*axes, within), values)
+    inside = swap_reads(inside, lambda read: Read(previous, at) if read.array is state.previous else read)
+    start = select(is_zero(part.var.index), state.start, Read(ends, (*at[:-1], part.var.index - 1)))
+    inside = replace(inside, step=within.var.index, cells=at, coupled=(False,) * len(at), domain=exists)
+    inside = replace(inside, states=(State(previous, start, inside.states[0].next),))
+    return name_axes(simplify_stage(partial, graph.facts)), name_axes(across), name_axes(inside)

@@ -38,7 +38,9 @@ if TYPE_CHECKING:
         where,
     )
     from tilewright.dsl.handles import Tensor, const, einsum
-    from tilewright.dsl.language import argmax, argmin, compute, max, min, prod, require, scatter, size, sum
+    from tilewright.dsl.language import compute, require, scatter, size
+    from tilewright.dsl.reductions import argmax, argmin, max, min, prod, reduce, sum
+    from tilewright.dsl.scans import scan
     from tilewright.dsl.spec import Spec, spec
     from tilewright.gradients import grad
     from tilewright.interop.onnx import from_onnx
@@ -55,7 +57,9 @@ _HOMES = {
     "dsl.errors": "Error",
     "dsl.spec": "Spec spec",
     "dsl.handles": "Tensor const einsum",
-    "dsl.language": "compute scatter require size sum prod max min argmax argmin",
+    "dsl.language": "compute scatter require size",
+    "dsl.reductions": "sum prod max min argmax argmin reduce",
+    "dsl.scans": "scan",
     "dsl.functions": "where maximum minimum clip abs floor ceil rint sqrt rsqrt exp expm1 log log1p tanh erf erfc "
     "sin cos arctan2 bitcast checked",
     "declare": "Op op",
@@ -75,9 +79,9 @@ _MODULES = {name: home for home, names in _HOMES.items() for name in names.split
 __all__ = [
     "Error", "Kernel", "Op", "Schedule", "Spec", "Tensor", "abs", "arctan2", "argmax", "argmin", "bitcast", "ceil",
     "checked", "clip", "compile", "compute", "const", "cos", "einsum", "erf", "erfc", "exp", "expm1", "floor",
-    "from_onnx", "grad", "infer", "load", "log", "log1p", "max", "maximum", "min", "minimum", "op", "prod", "require",
-    "rint", "rsqrt", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh", "to_device", "to_torch", "tune",
-    "validate", "where",
+    "from_onnx", "grad", "infer", "load", "log", "log1p", "max", "maximum", "min", "minimum", "op", "prod", "reduce",
+    "require", "rint", "rsqrt", "scan", "scatter", "sin", "size", "spec", "sqrt", "sum", "tanh", "to_device",
+    "to_torch", "tune", "validate", "where",
 ]  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.codegen.gpu.together import flat_index
 from tilewright.codegen.nest import Assign, AsyncCopy, Declare, Nest, Node, Wait, When, in_loops, with_bodies
-from tilewright.dsl.analysis import main_read
+from tilewright.dsl.analysis import Role, main_read
 from tilewright.dsl.conditions import less
 from tilewright.dsl.dtypes import FLOAT32, UINT32
 from tilewright.dsl.errors import ScheduleError
@@ -83,8 +83,8 @@ def copy_of(tile: Tile, items: Sequence[Loop], loops: Loops, half: Index, rounde
     turns = math.ceil(size / width / group_size)
     if turns * width > MAX_UNROLLED_STATEMENTS // 16:
         raise ScheduleError(f"each work-item would copy {turns * width} elements: use more items or a smaller tile")
-    turn = Loop(fresh_var("turn"), as_index(turns), False, (), "unroll")
-    lane = Loop(fresh_var("lane"), as_index(width), False, (), "unroll")
+    turn = Loop(fresh_var("turn"), as_index(turns), Role.POINT, (), "unroll")
+    lane = Loop(fresh_var("lane"), as_index(width), Role.POINT, (), "unroll")
     run = flat_index([turn, *items])
     wanted, values = less(run, size // width), {}
     for loop in reversed(order):

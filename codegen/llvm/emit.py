@@ -150,7 +150,11 @@ class _Function(Builder):
         self.do(f"br label {body}.end")
         self.start(f"{body}.end")
         self.do(f"{following} = add nsw {counter}, 1")
-        self.do(f"br {self.operate('lt', dtype, Value(start.type, following), stop)}, label {body}, label {end}")
+        goes_on = self.operate("lt", dtype, Value(start.type, following), stop)
+        if loop.interruptible and self._checks:
+            passed = self.make(I1, f"icmp eq {self.make(I32, 'load i32, ptr %failure')}, 0")
+            goes_on = self.operate("and", BOOL, goes_on, passed)
+        self.do(f"br {goes_on}, label {body}, label {end}")
         self.start(end)
 
     def _branch(self, branch: ir.If) -> None:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 from tilewright.codegen.lower.blocks import Level, chain, is_innermost, next_level
-from tilewright.codegen.nest import Assign, Declare, Nest, Update, When, guarded
-from tilewright.dsl.dtypes import INT32, is_float
-from tilewright.dsl.expr import Read, Reduce, Reducer, call, const, reads, split_condition
-from tilewright.dsl.index import Index
+from tilewright.codegen.nest import Assign, Declare, Let, Nest, Update, When, guarded
+from tilewright.dsl.analysis import Role
+from tilewright.dsl.dtypes import INT32, INT64, is_float
+from tilewright.dsl.expr import OPEN, Read, Reduce, Reducer, call, const, reads, split_condition
+from tilewright.dsl.extents import longest_run
+from tilewright.dsl.index import Index, ceil_div, fresh_var
 from tilewright.dsl.limits import MOST_ROUNDINGS
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.reducers import accumulates_rounding, compensated, merging
+from tilewright.dsl.reducers import accumulates_rounding, compensated, greatest, merging
 from tilewright.dsl.stages import positions
 from tilewright.schedules.plan.arrays import Local
 from tilewright.schedules.plan.loops import Guard, Loop
@@ -26,7 +29,10 @@ class Wrap(Protocol):
     def __call__(self, loops: Sequence[Loop], guards: Sequence[Guard], body: Nest, hosts: bool = False) -> Nest: ...
 
 
-Evaluate: TypeAlias = Callable[[Sequence[Expr], Callable[..., Nest]], Nest]
+class Evaluate(Protocol):
+    def __call__(
+        self, values: Sequence[Expr], use: Callable[..., Nest], around: Sequence[Loop] | None = None
+    ) -> Nest: ...
 
 
 class _Totals(NamedTuple):
@@ -59,14 +65,56 @@ class Accumulation:
         room = max(self._room(reduction) - halvings, 8)
         on_data = reduction.having(where=split_condition(reduction.where)[1])
         tile = [loop for loop in loops if not loop.reduces]
-        nest, totals = self._gather(on_data, tile, (), loops, guards, room, False)
-        return nest, totals.elements[: len(reduction.init)]
+        return self._total(on_data, tile, (), loops, guards, room, False)
 
     def as_written(self, reduction: Reduce, lanes: Sequence[Loop]) -> tuple[Nest, list[Read]]:
         """One inside the statement being built, each of whose `lanes` has totals of its own."""
-        loops = [Loop(var, extent, True, ()) for var, extent in reduction.axes]
-        nest, totals = self._gather(reduction, [], lanes, loops, [], self._room(reduction), True)
-        return nest, totals.elements[: len(reduction.init)]
+        loops = [Loop(x.var, x.extent, Role.TERM, (at,), open=x.extent is OPEN) for at, x in enumerate(reduction.axes)]
+        return self._total(reduction, [], lanes, loops, [], self._room(reduction), True)
+
+    def _total(
+        self,
+        reduction: Reduce,
+        tile: Sequence[Loop],
+        lanes: Sequence[Loop],
+        loops: list[Loop],
+        guards: list[Guard],
+        room: float,
+        fresh: bool,
+    ) -> tuple[Nest, list[Read]]:
+        closed, bind = self.close(loops, guards, reduction.where, lanes)
+        nest, totals = self._gather(reduction, tile, lanes, closed, guards, room, fresh)
+        declared = tuple(node for node in nest if isinstance(node, Declare)) if closed != loops else ()
+        rest = tuple(node for node in nest if node not in declared) if declared else nest
+        return (*declared, *bind(rest)), totals.elements[: len(reduction.init)]
+
+    def close(
+        self, loops: list[Loop], guards: list[Guard], where: Expr, lanes: Sequence[Loop] = ()
+    ) -> tuple[list[Loop], Callable[[Nest], Nest]]:
+        """`loops` with an end for each open one, the furthest that any of their points needs; and what finds those."""
+        closed, searches = list(loops), []
+        for at, loop in enumerate(loops):
+            if not loop.open:
+                continue
+            limit, step = longest_run(loop.var, where, ())
+            own = {each.var for each in loops if each.rank[0] == loop.rank[0]}
+            known = [guard for guard in guards if own.isdisjoint(guard.cond.variables)]
+            moving = limit.variables.union(*[guard.cond.variables for guard in known])
+            self._declared += 1
+            furthest, count = Local(f"count{self._declared}", (), INT64, True), fresh_var(f"{loop.name}_count")
+            over = [each for each in closed if each.var in moving and each.var not in own]
+            widen = self._update(_Totals((furthest,), ()), [limit], greatest(INT64), [*over, *lanes])
+            search = self._wrap(over, known, widen)
+            searches.append((count, furthest, search))
+            closed[at] = replace(loop, extent=ceil_div(count.index, step))
+
+        def bind(body: Nest) -> Nest:
+            for count, furthest, search in reversed(searches):
+                start = Declare(furthest), Assign(furthest, (), const(0, INT64))
+                body = (*start, *search, Let(count, OPEN + 1, Read(furthest, ()), body))
+            return body
+
+        return closed, bind
 
     def _room(self, reduction: Reduce) -> float:
         """How many additions a term may pass through."""
@@ -89,10 +137,12 @@ class Accumulation:
         def assign(*known: Expr) -> Nest:
             return tuple(Assign(array, totals.at, value) for array, value in zip(totals.arrays, known, strict=True))
 
-        return self._evaluate(values, assign)
+        return self._evaluate(values, assign, totals.tile)
 
-    def _update(self, totals: _Totals, terms: Sequence[Expr], reducer: Reducer) -> Nest:
-        return self._evaluate(terms, lambda *known: (Update(totals.arrays, totals.at, known, reducer),))
+    def _update(
+        self, totals: _Totals, terms: Sequence[Expr], reducer: Reducer, around: Sequence[Loop] | None = None
+    ) -> Nest:
+        return self._evaluate(terms, lambda *known: (Update(totals.arrays, totals.at, known, reducer),), around)
 
     def _step(self, reduction: Reduce, totals: _Totals) -> Nest:
         """Count one term."""
@@ -125,7 +175,7 @@ class Accumulation:
         inside = [guard for guard in guards if any(loop.var in guard.cond.variables for loop in inner)]
         body, part = self._gather(emptied, own, lanes, inner, inside, level.room, True)
         terms = [*part.elements[: len(reduction.init)], *reduction.parameters]
-        body += self._wrap(own, [], self._update(totals, terms, merger))
+        body += self._wrap(own, [], self._update(totals, terms, merger, part.tile))
         return (*declared, *self._wrap(level.outer, [g for g in guards if g not in inside], body, True)), totals
 
     def _pipelined_period(self, loops: list[Loop], level: Level) -> tuple[int, int] | None:
@@ -149,7 +199,7 @@ class Accumulation:
     ) -> Nest:
         """The same blocks with no loop of their own: every `period` iterations of `loops[at]`, the part is merged."""
         declared, part = self._declare(reduction.init, totals.tile, ())
-        merge = self._update(totals, [*part.elements, *reduction.parameters], merger)
+        merge = self._update(totals, [*part.elements, *reduction.parameters], merger, part.tile)
         count = Local("steps", (), INT32, True)
         reset, counted = Assign(count, (), const(0, INT32)), call("add", Read(count, ()), const(1, INT32))
         flush = (*self._wrap(totals.tile, [], merge + self._set(part, reduction.init)), reset)

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilewright.dsl.analysis import Role
 from tilewright.dsl.index import ceil_div, fresh_var
 from tilewright.schedules.plan.loops import Loop
 
@@ -85,6 +86,8 @@ def _blocks(loops: list[Loop], room: int) -> Level:
     steps = next((each for each in is_even + lengths if is_plain(each)), next(iter(is_even + lengths), 1))
     if steps == 1:
         return Level(loops[: at + 1], loops[at + 1 :], not is_plain(1), math.inf)
-    block = Loop(fresh_var(f"{loop.name}_block"), ceil_div(loop.extent, steps), True, loop.rank, loop.kind)
-    within = replace(loop, block=(block.var.index * steps, steps), accumulate=False)
+    block = Loop(
+        fresh_var(f"{loop.name}_block"), ceil_div(loop.extent, steps), Role.TERM, loop.rank, loop.kind, open=loop.open
+    )
+    within = replace(loop, block=(block.var.index * steps, steps), accumulate=False, open=False)
     return Level([*loops[:at], block], [within, *loops[at + 1 :]], not is_plain(steps), math.inf)

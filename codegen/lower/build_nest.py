@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 
 from tilewright.codegen.gpu.together import combine_across
 from tilewright.codegen.lower.accumulation import Accumulation
 from tilewright.codegen.lower.loaded import hint_loaded
-from tilewright.codegen.nest import Assign, Declare, Hint, Nest, Node, Repeat, Update, When, guarded
+from tilewright.codegen.lower.states import States
+from tilewright.codegen.lower.transposed_steps import transposable_block, transposed_steps
+from tilewright.codegen.nest import Assign, Barrier, Declare, Hint, Nest, Node, Repeat, Update, When, guarded
+from tilewright.dsl.analysis import Role
 from tilewright.dsl.bounds import span
 from tilewright.dsl.conditions import TRUE, NonNegative, all_of, conjuncts, is_zero, non_negative
 from tilewright.dsl.expr import (
@@ -29,7 +33,8 @@ from tilewright.dsl.handles import in_range
 from tilewright.dsl.index import ZERO, Index, minimum, substitute_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import restrict
-from tilewright.dsl.stages import Gather, Scatter, totals_of
+from tilewright.dsl.stages import Gather, Scan, Scatter, totals_of
+from tilewright.dsl.tensors import Previous
 from tilewright.dsl.work import widest_itemsize
 from tilewright.runtime.targets import Target
 from tilewright.schedules.plan.loops import Guard, Loop
@@ -38,8 +43,8 @@ from tilewright.schedules.plan.plans import Plan, Prefetching
 _CHAINED = ("parallel", "group", "item", "vector")  # adjacent loops of these kinds run as one
 
 
-def build_nest(plan: Plan, target: Target, stored: dict[Array, Plan] | None = None) -> Nest:
-    return _Builder(plan, target, dict(stored or {})).build()
+def build_nest(plan: Plan, target: Target) -> Nest:
+    return _Builder(plan, target, {}).build()
 
 
 class _Builder:
@@ -47,24 +52,63 @@ class _Builder:
         self.plan, self.stage, self.target = plan, plan.stage, target
         self.stored = stored | {array: each for each in plan.attached for array in each.stage.arrays}
         self.vector_lanes = target.can.register_bytes // widest_itemsize(*self.stage.expressions)
-        self.lanes = [loop for loop in plan.loops.order if loop.kind == "vector"]  # around the statement being built
         self.totals = Accumulation(plan, self.loops, self.evaluate)
+        self.states = States(plan, plan.stage) if isinstance(plan.stage, Scan) else None
+        self.hosted = {each: _Builder(each, target, self.stored) for each in reversed(plan.attached)}
 
     def build(self) -> Nest:
         stage, order, guards = self.stage, self.plan.loops.order, self.plan.loops.guards
         if isinstance(stage, Scatter):
-            return self.loops(order, guards, self._scatter(stage), True)
+            first = next((position for position, loop in enumerate(order) if loop.open), len(order))
+            return self._around(order[:first], order[first:], guards, partial(self._scatter, stage))
+        if isinstance(stage, Scan) and self.states:
+            first = self.states.first
+            return self._around(order[:first], order[first:], guards, partial(self._scan, stage, self.states))
+        return self._points(stage, order, guards)
+
+    def _around(
+        self,
+        outer: list[Loop],
+        inner: list[Loop],
+        guards: list[Guard],
+        build: Callable[[list[Loop], list[Guard]], Nest],
+    ) -> Nest:
+        """`outer` around what `build` makes of `inner` and of the guards that those need."""
+        rest = [g for g in guards if any(loop.var in g.cond.variables for loop in inner) or g.of_terms and inner]
+        return self.loops(outer, [guard for guard in guards if guard not in rest], build(inner, rest), True)
+
+    def _points(self, stage: Gather | Scan, loops: list[Loop], guards: list[Guard]) -> Nest:
+        """`loops` around the reduction and the epilogue."""
         if stage.reduction is None:
-            return self.loops(order, guards, self._store(stage.epilogue), True)
-        first = next(position for position, loop in enumerate(order) if loop.reduces)
-        if order[first].kind == "vector":  # the lanes are one vector, whichever of them reduce
-            first = next(position for position, loop in enumerate(order) if loop.kind == "vector")
-        inner = order[first:]
-        counted = conjuncts(split_condition(stage.reduction.where)[0])
-        guards = guards + [Guard(cond, of_terms=True) for cond in counted]
-        rest = [g for g in guards if g.of_terms or any(loop.var in g.cond.variables for loop in inner)]
-        outer = [guard for guard in guards if guard not in rest]
-        return self.loops(order[:first], outer, self._reduce(stage, stage.reduction, inner, rest), True)
+            return self.loops(loops, guards, self._finish(stage, {}), True)
+        first = next(position for position, loop in enumerate(loops) if loop.reduces)
+        if loops[first].kind == "vector":  # the lanes are one vector, whichever of them reduce
+            first = next(position for position, loop in enumerate(loops) if loop.kind == "vector")
+        counted = [Guard(cond, of_terms=True) for cond in conjuncts(split_condition(stage.reduction.where)[0])]
+        return self._around(
+            loops[:first], loops[first:], guards + counted, partial(self._reduce, stage, stage.reduction)
+        )
+
+    def _scan(self, stage: Scan, states: States, loops: list[Loop], guards: list[Guard]) -> Nest:
+        """The states are set, and then `loops` take the steps."""
+        cells = [loop for loop in loops if loop.role in (Role.POINT, Role.COUPLED)]
+        later = {loop.var for loop in loops if loop not in cells}
+        starts = [state.start for state in stage.states]
+        needed = [guard for guard in guards if later.isdisjoint(guard.cond.variables) and not guard.of_terms]
+        start = self.loops(
+            cells, needed if any(stage.coupled) or can_fail(*starts) else [], self.evaluate(starts, states.start, cells)
+        )
+        meet: Nest = (Barrier(),) if states.are_shared else ()
+        last = max(position for position, loop in enumerate(loops) if loop.role is Role.STEP)
+        if block := transposable_block(stage, self.plan, loops, guards, self.stored):
+            steps = self._around(loops[:last], block, guards, partial(transposed_steps, stage, states, self.loops))
+        else:
+            steps = self._around(
+                loops[: last + 1], loops[last + 1 :], guards, lambda *inner: self._points(stage, *inner) + meet
+            )
+        if self.plan.resumes and self.plan.place:
+            return (When(is_zero(self.plan.place.loop.var.index), start), *steps)
+        return (*states.declared, *start, *meet, *steps)
 
     def loops(self, loops: Sequence[Loop], guards: Sequence[Guard], body: Nest, hosts: bool = False) -> Nest:
         """Wrap `body` in `loops`. With `hosts`, they also hold the stages that are computed at them."""
@@ -80,16 +124,27 @@ class _Builder:
             peel = tuple(guard.cond for guard in self.plan.loops.guards if guard.peel in counters and versioned)
             start, length = last.block or (ZERO, None)
             stop = last.extent if length is None else minimum(start + length, last.extent)
-            body = (Repeat(last.var, last.extent, last.kind, body, start, stop, self.vector_lanes, partition, peel),)
+            marks = self.vector_lanes, partition, peel, TRUE, last.open
+            body = (
+                *(self._kept(last) if hosts else ()),
+                Repeat(last.var, last.extent, last.kind, body, start, stop, *marks),
+            )
             for loop in reversed(around):
                 body = (Repeat(loop.var, loop.extent, loop.kind, body, ZERO, loop.extent, self.vector_lanes),)
         return guarded(all_of(guard.cond for guard in pending), body)
 
+    def _placed_at(self, loop: Loop) -> list[_Builder]:
+        return [builder for each, builder in self.hosted.items() if each.place and each.place.loop.var is loop.var]
+
+    def _kept(self, loop: Loop) -> Nest:
+        """The states of the scans that resume in each iteration of `loop`."""
+        resumed = [each.states for each in self._placed_at(loop) if each.plan.resumes]
+        return tuple(node for states in resumed if states for node in states.declared)
+
     def _hosted(self, loop: Loop) -> Nest:
         hosted: list[Node] = []
-        for each in reversed(self.plan.attached):
-            if each.place and each.place.loop.var is loop.var:
-                hosted += [*map(Declare, each.storage.values()), *build_nest(each, self.target, self.stored)]
+        for builder in self._placed_at(loop):
+            hosted += [*map(Declare, builder.plan.storage.values()), *builder.build()]
         hosted += [hint for each in self.plan.prefetches if each.at.var is loop.var for hint in self._prefetch(each)]
         return tuple(hosted)
 
@@ -112,40 +167,53 @@ class _Builder:
 
     def _localise(self, node: Expr) -> Expr:
         """Reads of a stage that is computed inside a loop go to the part of it that is stored."""
+        if self.states and isinstance(node, Read) and isinstance(node.array, Previous):
+            return self.states.read(node)
         plan = self.stored.get(node.array) if isinstance(node, Read) else None
         if not isinstance(node, Read) or plan is None or plan.window is None:
             return node
         pairs = zip(node.indices, plan.window.origin, strict=True)
         return Read(plan.storage[node.array], tuple(i - start if isinstance(i, Index) else i for i, start in pairs))
 
-    def evaluate(self, values: Sequence[Expr], use: Callable[..., Nest]) -> Nest:
-        """`use(*values)`, after loops for the reductions in them."""
+    def evaluate(self, values: Sequence[Expr], use: Callable[..., Nest], around: Sequence[Loop] | None = None) -> Nest:
+        """`use(*values)`, after loops for the reductions in them. By default, all the stage's loops are `around`."""
+        lanes = [loop for loop in (self.plan.loops.order if around is None else around) if loop.kind == "vector"]
         before: list[Node] = []
         values = [transform(value, self._localise) for value in values]
         while first := next((n for value in values for n in reversed(reached(value)) if isinstance(n, Reduce)), None):
             reduction, path = _first_needed(values, first)
-            statements, totals = self.totals.as_written(restrict(reduction, path), self.lanes)
+            statements, totals = self.totals.as_written(restrict(reduction, path), lanes)
             before += statements
             values = [swap(value, dict(zip(reduction.totals, totals, strict=True))) for value in values]
         return (*before, *use(*values))
 
-    def _store(self, values: Sequence[Expr]) -> Nest:
-        places = [self._localise(Read(array, self.stage.at)) for array in self.stage.arrays]
+    def _finish(self, stage: Gather | Scan, totals: Mapping[Expr, Expr]) -> Nest:
+        """Store the results of a point and, for a scan, advance its states."""
+        places = [self._localise(Read(array, stage.at)) for array in stage.arrays]
+        following = [state.next for state in stage.states] if isinstance(stage, Scan) else []
 
-        def assign(*known: Expr) -> Nest:
-            pairs = zip(places, known, strict=True)
-            return tuple(Assign(at.array, at.indices, value) for at, value in pairs if isinstance(at, Read))
+        def finish(*known: Expr) -> Nest:
+            pairs = zip(places, known, strict=False)
+            store = tuple(Assign(at.array, at.indices, value) for at, value in pairs if isinstance(at, Read))
+            if isinstance(stage, Scan) and self.states:
+                return (*guarded(stage.stored, store), *self.states.advance(known[len(places) :]))
+            return store
 
-        return self.evaluate(values, assign)
+        points = [loop for loop in self.plan.loops.order if not loop.reduces]
+        return self.evaluate([swap(value, totals) for value in (*stage.epilogue, *following)], finish, points)
 
-    def _scatter(self, stage: Scatter) -> Nest:
+    def _scatter(self, stage: Scatter, loops: list[Loop], guards: list[Guard]) -> Nest:
+        """`loops` start at the first open one, if there is any."""
+
         def update(*at: Expr) -> Nest:
             write = self.evaluate(stage.terms, lambda *terms: (Update(stage.arrays, at, terms, stage.reducer),))
             return guarded(in_range(list(zip(at, stage.array.shape, strict=True))), write)
 
-        return self.evaluate([stage.where], lambda where: guarded(where, self.evaluate(stage.at, update)))
+        closed, bind = self.totals.close(loops, guards, stage.where)
+        body = self.evaluate([stage.where], lambda where: guarded(where, self.evaluate(stage.at, update)))
+        return bind(self.loops(closed, guards, body, True))
 
-    def _reduce(self, stage: Gather, reduction: Reduce, loops: list[Loop], guards: list[Guard]) -> Nest:
+    def _reduce(self, stage: Gather | Scan, reduction: Reduce, loops: list[Loop], guards: list[Guard]) -> Nest:
         """The loops from the first reduction loop inward, then the epilogue on their totals."""
         points = [guard for guard in guards if not guard.of_terms]
         lanes = {loop.var for loop in loops if loop.kind == "vector"}
@@ -156,17 +224,18 @@ class _Builder:
         leader = is_zero(lane.var.index) if lane else TRUE
         init = [select(leader, *pair) for pair in zip(reduction.init, reduction.reducer.init, strict=True)]
         terms, totals = self.totals.scheduled(reduction.having(init=tuple(init)), loops, counted)
-        self.lanes = [loop for loop in self.lanes if not loop.reduces]
         if lane:
             items = [
                 x for x in (self.plan.place.around if self.plan.place else self.plan.loops.order) if x.kind == "item"
             ]
             terms += self.evaluate(
-                reduction.parameters, lambda *known: combine_across(totals, reduction.reducer, known, tile, lane, items)
+                reduction.parameters,
+                lambda *known: combine_across(totals, reduction.reducer, known, tile, lane, items),
+                (),
             )
             points += [] if self.plan.place else [Guard(leader)]
         gathered: dict[Expr, Expr] = dict(zip(totals_of(reduction), totals, strict=True))
-        return (*terms, *self._store_tile(tile, points, self._store([swap(x, gathered) for x in stage.epilogue])))
+        return (*terms, *self._store_tile(tile, points, self._finish(stage, gathered)))
 
     def _store_tile(self, tile: list[Loop], guards: list[Guard], store: Nest) -> Nest:
         """Where masks are dear, a tile that lies wholly inside is stored without those that symbolic sizes need."""

@@ -34,6 +34,7 @@ from tilewright.dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import (
     Axis,
+    Below,
     Call,
     Cast,
     Const,
@@ -156,7 +157,7 @@ class Vectoriser:
         counter = self.speller.define(loop.var, dtype)
         facts = context.facts.over([Axis(loop.var, loop.extent)]).assume(substitute_cond(loop.bounds, context.unrolled))
         body = self._block(lambda: self.run(loop.body, replace(context, facts=facts)))
-        self.code.add(ir.For(counter, ends[0], ends[1], body))
+        self.code.add(ir.For(counter, ends[0], ends[1], body, interruptible=loop.open))
 
     def _let(self, node: Let, context: Context) -> None:
         value = self.value(context.known(node.value), context)
@@ -344,6 +345,8 @@ class Vectoriser:
                 return cast(self.speller.index(node, facts, lanes), INT64)
             case Cond():
                 return self.speller.condition(node, facts, lanes)
+            case Below(index, limit):
+                return lanewise("lt", self._evaluate(index, context, done), self._evaluate(limit, context, done))
             case Cast(Index() as index, dtype):
                 return cast(self.speller.index(index, facts, lanes), dtype)
             case Read(array) if node.static is not None:

@@ -102,6 +102,8 @@ class _Kernel(Writer):
                 with self.braces(f"for ({kind} {name} = {first}; {name} < {last}; {name}++)"):
                     self.values[counter] = [name]
                     self._statements(body)
+                    if statement.interruptible and self.checks:
+                        self.do("if (*(volatile __global int *)tw_failure) break;")
             case ir.If(cond, then, otherwise):
                 with self.braces(f"if ({self.scalar(cond)})"):
                     self._statements(then)

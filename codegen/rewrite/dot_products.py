@@ -21,6 +21,7 @@ from tilewright.dsl.dtypes import INT32
 from tilewright.dsl.editing import name_axes, simplify_stage, substitute_reduction
 from tilewright.dsl.errors import ScheduleError, blame, suggest
 from tilewright.dsl.expr import (
+    OPEN,
     Array,
     Axis,
     Call,
@@ -109,7 +110,7 @@ def _forms(stage: Stage, ops: Collection[str]) -> Iterator[_Form]:
     reduction, factors = stage.reduction, factors_in(stage.reduction)
     if not reduction or not factors or reduction.dtype != INT32:
         return
-    if can_fail(reduction) or reductions(*reduction.operands):
+    if can_fail(reduction) or reductions(*reduction.operands) or OPEN in dict(reduction.axes).values():
         return
     terms = dict(reduction.axes).keys()
     walked = factors.left.variables & factors.right.variables - reduction.where.variables

@@ -21,6 +21,7 @@ from tilewright.dsl.expr import (
     fresh_axes,
     outermost_reductions,
     path_to,
+    reads,
     reductions,
     substitute,
 )
@@ -28,7 +29,8 @@ from tilewright.dsl.index import ONE, Index
 from tilewright.dsl.names import Names
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import extreme_of, side_by_side
-from tilewright.dsl.stages import Gather, Graph, Scatter, Stage, plain_gather, positions
+from tilewright.dsl.stages import Covering, Gather, Graph, Scan, Scatter, Stage, plain_gather, positions
+from tilewright.dsl.tensors import Previous
 
 _SHORT = 32  # terms; a shorter reduction costs less as written than in a stage of its own
 
@@ -38,16 +40,18 @@ def hoist_repeated_reductions(graph: Graph) -> Graph:
     hoister = _Hoister(graph)
     users = Counter(node for stage in graph.stages for node in reductions(*stage.expressions))
 
-    def is_repeated(stage: Gather, node: Reduce) -> bool:
+    def is_repeated(stage: Gather | Scan, node: Reduce) -> bool:
         spatial = dict(stage.axes)
         if can_fail(node) or not all(var.is_size or var in spatial for var in node.variables):
             return False
+        if isinstance(stage, Scan):  # what needs no state need not wait for its step
+            return not any(isinstance(read.array, Previous) for read in reads(node))
         in_several_stages = users[node] > 1 and _has_parts(node)
         at_several_points = any(var not in node.variables and extent is not ONE for var, extent in stage.axes)
         return in_several_stages or at_several_points or node not in outermost_reductions(*stage.expressions)
 
     for stage in graph.stages:
-        while isinstance(stage, Gather):
+        while not isinstance(stage, Scatter):
             node = next((node for node in reductions(*stage.expressions) if is_repeated(stage, node)), None)
             if node is None:
                 break
@@ -87,9 +91,11 @@ def _longest(stage: Gather) -> Reduce:
     return max(outermost_reductions(*stage.expressions), key=terms_of)
 
 
-def _movable(stage: Gather) -> list[Reduce]:
+def _movable(stage: Gather | Scan) -> list[Reduce]:
     """The reductions that every point evaluates, and that cannot fail."""
     roots = stage.expressions
+    if isinstance(stage, Scan):
+        roots = tuple(state.next for state in stage.states)
     return [node for node in outermost_reductions(*roots) if not can_fail(node) and path_to(node, *roots) is TRUE]
 
 
@@ -100,7 +106,7 @@ def _reuses_operands(stage: Gather, reduction: Reduce) -> bool:
     return factors is not None and all(moving - factor.variables for factor in factors)
 
 
-def _fuse(stage: Gather) -> Gather:
+def _fuse(stage: Covering) -> Covering:
     """Reductions over the same extents, with the same condition, become one over a tuple."""
     groups: dict[tuple[tuple[Index, ...], Expr], dict[Reduce, Reduce]] = {}
     shared: dict[tuple[Index, ...], tuple[Axis, ...]] = {}
@@ -129,7 +135,7 @@ class _Hoister:
         self._counts: Counter[str] = Counter()
         self._stored: dict[Reduce, list[Read]] = {}
 
-    def hoist(self, stage: Gather, node: Reduce) -> Gather:
+    def hoist(self, stage: Covering, node: Reduce) -> Covering:
         """The stage reading the totals of `node` from a stage before it."""
         axes = [axis for axis in stage.axes if axis.var in node.variables]
         totals = node.totals if _has_parts(node) else (node,)

@@ -17,7 +17,7 @@ from tilewright.dsl.editing import AnyStage, swap_reads
 from tilewright.dsl.errors import ScheduleError, blame, suggest
 from tilewright.dsl.expr import Array, Read, Select, reductions
 from tilewright.dsl.index import Mod
-from tilewright.dsl.stages import Graph, Scatter, Stage
+from tilewright.dsl.stages import Graph, Scan, Scatter, Stage
 from tilewright.dsl.tensors import Constant
 from tilewright.dsl.work import estimate
 from tilewright.runtime.targets import Target
@@ -111,7 +111,7 @@ def _channel_dimensions(graph: Graph, lanes: int) -> dict[Array, int]:
             dim = channels if array in wanted or image in chosen else None
         else:
             dim = _inherited(stage, chosen)
-        if dim is None or estimate(array.shape[dim]) < lanes or array in along_width:
+        if dim is None or isinstance(stage, Scan) or estimate(array.shape[dim]) < lanes or array in along_width:
             continue
         if not graph.is_result(stage) and not any(_flattens(read, dim) for read in uses.get(array, ())):
             chosen[array] = dim
@@ -123,8 +123,8 @@ def _asked(graph: Graph, stage: Stage) -> int:
     with blame(stage.name, graph.rewrites.lines.get(stage.name)):
         if name not in names:
             raise ScheduleError(f"there is no dimension {name!r}. {suggest(name, names)}")
-        if graph.is_result(stage) and name != names[-1]:
-            raise ScheduleError("a result of the op keeps the layout that it is declared with")
+        if (graph.is_result(stage) or isinstance(stage, Scan)) and name != names[-1]:
+            raise ScheduleError("a scan, or a result of the op, keeps the layout that it is declared with")
     return len(names) - 1 - names[::-1].index(name)
 
 

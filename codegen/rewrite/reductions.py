@@ -35,7 +35,7 @@ from tilewright.dsl.index import Cond
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import extreme_of, lowest_extreme, restrict
 from tilewright.dsl.simplify import simplify_cond
-from tilewright.dsl.stages import Gather, Graph
+from tilewright.dsl.stages import Covering, Gather, Graph, Scan, Scatter
 from tilewright.dsl.tensors import Constant
 
 _LONG_ROW = 16  # terms; no window of a pooling is as wide
@@ -47,12 +47,15 @@ def terms_of(reduction: Reduce) -> float:
 
 
 def choose_reductions(graph: Graph) -> Graph:
-    return graph.with_gathers(_choose_reduction)
+    facts = graph.facts
+    return graph.with_stages(x if isinstance(x, Scatter) else _choose_reduction(x, facts) for x in graph.stages)
 
 
-def _choose_reduction(stage: Gather, facts: Facts) -> Gather:
+def _choose_reduction(stage: Covering, facts: Facts) -> Covering:
     """Pick the longest outermost reduction, and move what selects its terms into its `where`."""
     outermost = [node for node in outermost_reductions(*stage.expressions) if node.axes]
+    if isinstance(stage, Scan):  # its start is evaluated outside the loops that the reduction would get
+        outermost = [node for node in outermost if node not in reductions(*[state.start for state in stage.states])]
     if not outermost:
         return stage
     reduction = max(outermost, key=terms_of)
@@ -63,7 +66,8 @@ def _choose_reduction(stage: Gather, facts: Facts) -> Gather:
     chosen = replace(
         with_reduction(stage, reduction), reduction=_in_any_order(_hoist_conditions(restrict(reduction, needed)))
     )
-    return simplify_stage(_check_once(simplify_stage(chosen, facts)), facts)
+    chosen = simplify_stage(chosen, facts)
+    return chosen if isinstance(chosen, Scan) else simplify_stage(_check_once(chosen), facts)
 
 
 def _in_any_order(reduction: Reduce) -> Reduce:
@@ -75,7 +79,7 @@ def _in_any_order(reduction: Reduce) -> Reduce:
     return reduction
 
 
-def _check_once(stage: Gather) -> Gather:
+def _check_once(stage: Covering) -> Covering:
     """A loaded index that every term of a sum of products shares is checked by the epilogue instead."""
     reduction = stage.reduction
     if reduction is None or reduction.where is not TRUE or not factors_in(reduction) or not can_fail(reduction):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from tilewright.dsl.stages import Graph, Scatter, Stage
+from tilewright.dsl.stages import Graph, Scan, Scatter, Stage
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu.rows import rows_sketch
+from tilewright.schedules.cpu.scan import scan_sketch, stepwise_sketch
 from tilewright.schedules.cpu.scatter import scatter_sketch
 from tilewright.schedules.cpu.stream import stream_sketch
 from tilewright.schedules.cpu.tile import tile_sketches
 from tilewright.schedules.directives import Directive
 from tilewright.schedules.patterns import Pattern
 from tilewright.schedules.sketch import Sketch
+from tilewright.schedules.stepwise import is_worth_storing
 
 
 def sketches(stage: Stage, graph: Graph, target: CpuTarget) -> list[Sketch]:
@@ -18,19 +20,25 @@ def sketches(stage: Stage, graph: Graph, target: CpuTarget) -> list[Sketch]:
     pattern = Pattern(stage, graph)
     if isinstance(stage, Scatter):
         return [scatter_sketch(pattern, target)]
+    if isinstance(stage, Scan):
+        return [scan_sketch(pattern, target, alone=False, threads=True)]
     found = [*tile_sketches(pattern, target), *_plain(pattern, target, alone=False, threads=True)]
     found.sort(key=lambda sketch: sketch.cost)
-    return [sketch for sketch in found if sketch.cost <= 3 * found[0].cost]
+    found = [sketch for sketch in found if sketch.cost <= 3 * found[0].cost]
+    stepwise = stepwise_sketch(pattern, target)
+    if stepwise is None:
+        return found
+    return [*found, stepwise] if is_worth_storing(pattern) else [stepwise, *found]
 
 
 def plain_loops(stage: Stage, graph: Graph, target: CpuTarget, inside_another: bool) -> tuple[Directive, ...]:
     pattern = Pattern(stage, graph)
-    options = (
-        [scatter_sketch(pattern, target)]
-        if isinstance(stage, Scatter)
-        else _plain(pattern, target, True, not inside_another)
-    )
-    best = min(options, key=lambda sketch: sketch.cost)
+    if isinstance(stage, Scatter):
+        best = scatter_sketch(pattern, target)
+    elif isinstance(stage, Scan):
+        best = scan_sketch(pattern, target, True, not inside_another)
+    else:
+        best = min(_plain(pattern, target, True, not inside_another), key=lambda sketch: sketch.cost)
     return (best.directives(best.default) or {})[stage.name]
 
 

@@ -49,7 +49,7 @@ def point_sketches(profile: Profile) -> list[Sketch]:
     return found
 
 
-def _group_sizes(profile: Profile) -> tuple[tuple[int, ...], int]:
+def group_sizes(profile: Profile) -> tuple[tuple[int, ...], int]:
     sizes = tuple(sorted({min(size, profile.target.max_group_size) for size in (32, 64, 128, 256)}))
     return sizes, min(128 if profile.target.is_gpu else 32, sizes[-1])
 
@@ -66,7 +66,7 @@ def _single_points(profile: Profile) -> Sketch:
             recipe.add(d.Bind(group, "group"), d.Bind(item, "item"))
         return {stage.name: recipe.finish()}
 
-    sizes, usual = _group_sizes(profile)
+    sizes, usual = group_sizes(profile)
     return Sketch("points", {"items": sizes}, {"items": usual}, profile.seconds(4, size_of(spread)), directives)
 
 
@@ -199,7 +199,7 @@ class _Points:
             choices = larger[gains.index(max(gains))]
 
     def sketch(self, name: str) -> Sketch:
-        sizes, usual = _group_sizes(self.profile)
+        sizes, usual = group_sizes(self.profile)
         space = {"items": sizes, "lanes": tuple(n for n in (1, 2, 4, 8, 16) if n <= max(self.widest, 4))}
         space["taps"] = tuple(sorted({size_of(self._unrolled_terms(most)) for most in (1, 4, 9, 16, 25, 49, 81)}))
         for dim in [dim for dim in self.others if dim not in self.in_warp or self.profile.factors][-3:]:

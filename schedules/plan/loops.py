@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
-from tilewright.dsl.analysis import Analysis
+from tilewright.dsl.analysis import Analysis, Role
 from tilewright.dsl.conditions import TRUE, conjuncts, less
 from tilewright.dsl.errors import ScheduleError, suggest
-from tilewright.dsl.expr import Axis, substitute_cond
+from tilewright.dsl.expr import OPEN, Axis, substitute_cond
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import (
     Cond,
@@ -26,7 +26,7 @@ from tilewright.dsl.index import (
 from tilewright.dsl.limits import MAX_EXTENT, MAX_UNROLLED_STATEMENTS, MAX_VECTOR_LANES
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
-from tilewright.dsl.stages import Scatter, Stage
+from tilewright.dsl.stages import Gather, Scan, Scatter, Stage
 from tilewright.runtime.targets import Target
 from tilewright.schedules import directives as d
 
@@ -37,16 +37,21 @@ LoopKind: TypeAlias = Literal["serial", "unroll", "vector", "parallel", "group",
 class Loop:
     var: Var
     extent: Index
-    reduces: bool  # its iterations update the same element
+    role: Role
     rank: tuple[int, ...]  # sorts loops into the order of the definition
     kind: LoopKind = "serial"
     partition: bool = False
     accumulate: bool = False
+    open: bool = False  # data decides where it ends, somewhere below `extent`
     block: tuple[Index, int] | None = None  # for now it runs only from this start, for up to this many iterations
 
     @property
     def name(self) -> str:
         return self.var.name
+
+    @property
+    def reduces(self) -> bool:
+        return self.role is Role.TERM
 
     @property
     def axis(self) -> Axis:
@@ -78,11 +83,14 @@ class Loops:
     def of(cls, stage: Stage, facts: Facts, window: dict[Var, tuple[Index, Index]]) -> Loops:
         """One loop per axis; an axis in `window` runs only from the given start, for the given extent."""
         loops = cls(stage, facts)
-        independent = Analysis(stage).independent
+        roles = Analysis(stage).roles
         for rank, axis in enumerate(stage.axes + stage.reduce_axes):
             start, extent = window.get(axis.var, (as_index(0), axis.extent))
-            loops.order.append(Loop(axis.var.fresh(), extent, axis.var not in independent, (rank,)))
+            role = Role.POINT if roles[axis.var] is Role.PHASE else roles[axis.var]
+            loops.order.append(Loop(axis.var.fresh(), extent, role, (rank,), open=extent is OPEN))
             loops.values[axis.var] = start + loops.order[-1].var.index
+        if isinstance(stage, Scan):  # each step needs all that is coupled
+            loops.order.sort(key=lambda loop: loop.role in (Role.COUPLED, Role.TERM))
         loops.guards += [Guard(substitute_cond(cond, loops.values), padded=True) for cond in conjuncts(stage.domain)]
         return loops
 
@@ -158,7 +166,7 @@ class Loops:
             raise ScheduleError(f"cannot split {loop.name!r} by {split.by}: the factor must be a positive size")
         if len(split.into) not in (0, 2):
             raise ScheduleError(f"a split gives two loops, but `into` names {len(split.into)}")
-        if split.tail == "shift" and (loop.reduces or self.scatters):
+        if split.tail == "shift" and (loop.role in (Role.TERM, Role.STEP) or self.scatters):
             raise ScheduleError(
                 f"cannot shift the tail of {loop.name!r}: the iterations that it repeats would be counted twice. "
                 'Use tail = "guard", "peel" or "pad".'
@@ -171,7 +179,7 @@ class Loops:
         peel = outer if split.tail in ("peel", "shift") else None
         halves = [
             replace(loop, var=outer, extent=count, rank=(*loop.rank, 0)),
-            Loop(inner, as_index(split.by), loop.reduces, (*loop.rank, 1)),
+            Loop(inner, as_index(split.by), loop.role, (*loop.rank, 1)),
         ]
         self._exchange([loop], halves, {loop.var: start + inner.index})
         self.guards.append(Guard(less(start + inner.index, loop.extent), split.tail == "pad", peel, loop.reduces))
@@ -182,6 +190,10 @@ class Loops:
             raise ScheduleError("fuse takes two or more different loops")
         if len({loop.reduces for loop in parts}) > 1:
             raise ScheduleError(f"cannot fuse {' and '.join(fuse.loops)}: only some of them are reduction loops")
+        if len({loop.role for loop in parts}) > 1 or parts[0].role is Role.STEP:
+            raise ScheduleError(f"cannot fuse {' and '.join(fuse.loops)}: in a scan, fuse alike loops within a step")
+        if any(loop.open for loop in parts):
+            raise ScheduleError(f"cannot fuse {' and '.join(fuse.loops)}: an extent depends on data")
         if parts[0].reduces:
             self._check_order([loop for loop in self.order if loop.reduces and loop not in parts[1:]], parts)
         var = fresh_var(fuse.into or "_".join(fuse.loops))
@@ -223,6 +235,12 @@ class Loops:
         loop = self._untouched(name, action)
         if kind in ("group", "item") and not target.can.work_groups:
             raise ScheduleError(f'bind is for OpenCL; on a CPU use {{ parallel = "{name}" }}')
+        if loop.role is Role.STEP and kind != "unroll":
+            raise ScheduleError(f"cannot {action} {name!r}: a scan's steps run in order. Pick another axis.")
+        if loop.role is Role.COUPLED and kind in ("group", "parallel") and target.can.work_groups:
+            raise ScheduleError(f"work-groups cannot share {name!r}, whose points read each other: bind it to items")
+        if loop.open:
+            raise ScheduleError(f"cannot {action} {name!r}, whose extent depends on data: split it, and take the inner")
         summed_in_lanes = kind == "vector" and not self.scatters
         if loop.reduces and kind != "unroll" and self.stage.reduction and self.ordered:
             raise ScheduleError(f"cannot {action} {name!r}: the result depends on the order of its terms")
@@ -250,7 +268,7 @@ class Loops:
         loop = self._untouched(name, "reduce across")
         if not target.can.work_groups:
             raise ScheduleError("reduce_across is for OpenCL; on a CPU use vectorize or split_reduction")
-        if not loop.reduces or self.scatters or self.ordered or self.across:
+        if not loop.reduces or not isinstance(self.stage, Gather) or self.ordered or self.across or loop.open:
             raise ScheduleError(
                 f"reduce_across takes one loop of a sum, max, min or integer product, and {name!r} is not one"
             )
@@ -259,7 +277,7 @@ class Loops:
         single = replace(loop, var=fresh_var(name), extent=as_index(1))
         if around is None:
             self._update(loop, replace(single, var=fresh_var(f"{name} term")))
-            self.order.append(replace(loop, reduces=False))
+            self.order.append(replace(loop, role=Role.POINT))
             self.mark(name, "item", target)
             self.across = self.order[-1]
             return
@@ -285,6 +303,15 @@ class Loops:
             )
         self._update(loop, replace(loop, accumulate=True))
 
+    def _check_steps(self) -> None:
+        steps = [loop for loop in self.order if loop.role is Role.STEP]
+        for chain in steps, [loop for loop in self.order if loop.open]:
+            if chain != sorted(chain, key=lambda loop: loop.rank):
+                raise ScheduleError(f"the loops {', '.join(loop.name for loop in chain)} must keep their order")
+        for loop in self.order[: self.order.index(steps[-1])] if steps else ():
+            if loop.reduces or loop.role is Role.COUPLED and loop.kind != "item":
+                raise ScheduleError(f"each step needs all of {loop.name!r}, so that must lie inside {steps[-1].name!r}")
+
     def finish(self) -> None:
         """Lanes are always innermost and work-groups outermost, wherever their loops were written."""
         place = {"group": 0, "item": 1, "vector": 3}
@@ -297,6 +324,7 @@ class Loops:
             raise ScheduleError("parallel loops share one set of tasks, so they must be adjacent: reorder them")
         if parallel and self.stage.reduction and any(loop.reduces for loop in self.order[: parallel[0]]):
             raise ScheduleError("a parallel loop cannot lie inside a reduction loop: reorder it outward")
+        self._check_steps()
         self.values = {axis: simplify_index(value, self.facts_for(value)) for axis, value in self.values.items()}
         simple = [(guard, simplify_cond(guard.cond, self.facts_for(guard.cond))) for guard in self.guards]
         self.guards = [replace(g, cond=part) for g, cond in simple if cond is not TRUE for part in conjuncts(cond)]

@@ -11,7 +11,7 @@ from tilewright.dsl.errors import ScheduleError, blame, suggest
 from tilewright.dsl.expr import Array, can_fail, reads
 from tilewright.dsl.index import Index, Var
 from tilewright.dsl.names import Names
-from tilewright.dsl.stages import Gather, Graph, Scatter, Stage
+from tilewright.dsl.stages import Gather, Graph, Scan, Scatter, Stage
 from tilewright.runtime.targets import Target
 from tilewright.schedules import directives as d
 from tilewright.schedules.plan.arrays import Local
@@ -19,7 +19,7 @@ from tilewright.schedules.plan.constants import as_image, with_aligned_rows
 from tilewright.schedules.plan.loops import Guard, Loops
 from tilewright.schedules.plan.packing import pack_by_loops, pack_with_padding, pad_reduction_tails, precompute
 from tilewright.schedules.plan.plans import Place, Plan, Prefetching
-from tilewright.schedules.plan.regions import Use, infer_window
+from tilewright.schedules.plan.regions import Use, follows_steps, infer_window
 
 
 class Derived(NamedTuple):
@@ -44,7 +44,8 @@ class Planner:
     def inline(self, stage: Stage, directive: d.Inline) -> None:
         """Before any stage is opened, producers first."""
         self._check_movable(stage, "inline")
-        assert isinstance(stage, Gather)
+        if not isinstance(stage, Gather):
+            raise ScheduleError("cannot inline a scan, whose elements follow from each other")
         if can_fail(*stage.expressions):
             raise ScheduleError("cannot inline a stage that checks its data: some checks would be lost")
         self.inlined.update(dict.fromkeys(stage.arrays, self._with_inlined(stage)))
@@ -105,11 +106,13 @@ class Planner:
         around = place.around
         facts = self.graph.facts.over(loop.axis for loop in around)
         readers = [(array, reader) for array in stage.arrays for reader in self.readers.get(array, [])]
-        window = infer_window(stage, [use for array, reader in readers for use in _uses(array, reader, place)], facts)
+        uses = [use for array, reader in readers for use in _uses(array, reader, place)]
+        resumes = isinstance(stage, Scan) and follows_steps(stage, uses, place.loop, place.host.loops.guards, facts)
+        window = infer_window(stage, uses, facts, resumes)
         loops = Loops.of(stage, facts, window.axes)
         loops.guards += [Guard(cond) for cond in window.guards(loops.values)]
         storage = {x: Local(x.name, window.shape, x.dtype, isinstance(x, Local)) for x in stage.arrays}
-        return Plan(stage, loops, place, window, storage)
+        return Plan(stage, loops, place, window, storage, resumes)
 
     def _express(self, plan: Plan, shaping: Sequence[d.Directive]) -> list[Derived]:
         """Rewrite the stage in terms of its loops, reading through its packs."""
@@ -163,6 +166,8 @@ class Planner:
     def _cooperate(self, plan: Plan, directive: d.Directive, sources: dict[str, Array]) -> None:
         if not isinstance(directive, d.Share | d.TensorCores):
             return
+        if isinstance(plan.stage, Scan):
+            raise ScheduleError("a scan cannot share its operands or use tensor cores; try pack")
         if not self.target.can.work_groups or plan.place:
             raise ScheduleError("only a stage that has OpenCL work-groups of its own can use local memory; try pack")
         loop = _place_in(plan, directive.at).loop
@@ -210,10 +215,14 @@ def _uses(array: Array, reader: Plan, place: Place) -> list[Use]:
     around = (reader.place.around if reader.place else []) + reader.loops.order
     stage, host = reader.stage, place.host.loops.order
     outside = place.loop not in around
-    if reader is place.host and stage.reduction and any(loop.reduces for loop in host[: host.index(place.loop) + 1]):
+    in_reduction = any(loop.reduces for loop in host[: host.index(place.loop) + 1])
+    if reader is place.host and stage.reduction and in_reduction:
         outside |= any(
             read.array is array for read in reads(*stage.epilogue, *stage.reduction.init, *stage.reduction.parameters)
         )
+    if reader is place.host and isinstance(stage, Scan):  # its states are set before its steps, and their guards
+        outside |= any(read.array is array for state in stage.states for read in reads(state.start))
+        outside |= any(read.array is array for x in stage.states for read in reads(x.next)) and in_reduction
     if outside:
         raise ScheduleError(
             f"cannot compute it inside {place.host.stage.name}.{place.loop.name}: {stage.name} also reads it "

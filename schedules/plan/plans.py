@@ -21,6 +21,7 @@ class Plan:
     place: Place | None = None
     window: Window | None = None  # for a stage that has a place: the part of its arrays that it computes there
     storage: dict[Array, Local] = field(default_factory=dict)  # and what holds that part of each
+    resumes: bool = False  # a scan that takes its next steps in each iteration of its place, and keeps its states
     attached: list[Plan] = field(default_factory=list)  # computed inside these loops; consumers first
     prefetches: list[Prefetching] = field(default_factory=list)
     shares: list[tuple[Array, Loop, d.Share]] = field(default_factory=list)

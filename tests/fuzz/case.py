@@ -22,7 +22,7 @@ from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
-from tilewright.dsl.stages import as_written
+from tilewright.dsl.stages import stages_as_written
 from tilewright.runtime.kernel import prepare
 from tilewright.runtime.memory import overlaps_itself
 from tilewright.runtime.target_names import resolve_target
@@ -141,7 +141,8 @@ def compiled(case, program):
 
 def _updated_inputs(program):
     """By result, an input that it starts as, whether or not the compiler finds it safe to update that in place."""
-    starts = [copied_input(as_written(array), program.outputs) for array in program.outputs]
+    stage_of = {array: stage for stage in stages_as_written(program.outputs) for array in stage.arrays}
+    starts = [copied_input(stage_of[array], program.outputs) for array in program.outputs]
     return {starts.index(source): number for number, source in enumerate(program.inputs) if source in starts}
 
 

@@ -12,6 +12,15 @@ INTEGERS = ["int32", "int32", "uint8", "int8", "int16", "uint16", "uint32", "int
 EXTENTS = [2, 1, 3, 3, 4, 5, 7, 8, 8, 11, 13, 16, 17, 24, 31, 37]
 TAPS = [2, 1, 3, 3, 4, 5, 7, 9, 16, 19]
 MOST_POINTS = 6000
+SUM_AT_PEAK = "tw.where(a[0] >= b[0], a[1], 0) + tw.where(b[0] >= a[0], b[1], 0)"
+COMBINERS = [  # the term, the dtypes of its values (None for any), the combiner and its identity
+    ("({}, {})", [None, None], "(a[0] + b[0], a[1] + b[1])", "(0, 0)"),
+    ("({}, {})", [None, "int32"], "(a[0] + b[0], tw.maximum(a[1], b[1]))", "(0, -2**31)"),
+    ("({} % 3, {})", ["int32", None], f"(tw.maximum(a[0], b[0]), {SUM_AT_PEAK})", "(-1, 0)"),
+    ("{}", ["int32"], "a ^ b", "0"),
+    ("{}", ["int32"], "a + b + a * b", "0"),
+    ("{}", ["int32"], "a + b + a * b * {outer}", "0"),
+]
 LARGE_EXTENTS, LARGE_TAPS, LARGE_POINTS = [200, 480, 1080, 1921, 4099], [199, 577, 4608, 20011, 1000003], 3_000_000
 
 
@@ -351,13 +360,39 @@ class Writer:
         self.reductions_left -= 1
         taps = self.axes("r", self.pick([1, 1, 2, 2, 3]), TAPS, axes)
         kinds = ["sum"] * 6 + ["max", "max", "min", "prod"] + ["argmax", "argmin"] * (1 + ("int" in dtype))
-        kind = self.pick(kinds)
+        kind = "reduce" if dtype != "bool" and self.chance(0.15) else self.pick(kinds)
+        over = self.dependent_extents(axes, taps) if self.chance(0.2) else extents(taps)
+        if kind == "reduce":
+            return self.own_reduction(axes, taps, over, dtype, depth)
         if kind == "sum" and self.chance(0.6):
             term = self.product(axes, taps, "int32" if self.chance(0.2) else dtype)
         else:
             term = self.value([*axes, *taps], self.usual if kind.startswith("arg") else dtype, depth)
         where = f", where={function(taps, self.condition([*axes, *taps], 0))}" if self.chance(0.25) else ""
-        return f"tw.{kind}({function(taps, term)}, {extents(taps)}{where}).astype({dtype!r})"
+        return f"tw.{kind}({function(taps, term)}, {over}{where}).astype({dtype!r})"
+
+    def dependent_extents(self, axes, taps):
+        """Each at most the tap's own extent, or now and then one more, for a check to refuse. Some are negative."""
+        texts = [tap.extent.text for tap in taps]
+        at = self.random.randrange(len(taps))
+        if self.chance(0.5):
+            texts[at] = f"tw.minimum({self.index(axes)}, {texts[at]})"
+        else:
+            loaded = self.read(axes, self.pick(["int32", "int64", "uint8", "int8"]), 0)
+            texts[at] = f"({loaded}.astype('int64') % ({texts[at]} + {self.pick([2, 2, 2, 2, 3])}) - 1)"
+        return listed(texts)
+
+    def own_reduction(self, axes, taps, over, dtype, depth):
+        """Combiners that are exact in any order, or that only add floats."""
+        term, kinds, combine, init = self.pick(COMBINERS)
+        gathered = "float32" if "float16" in dtype else dtype
+        term = term.format(*[self.value([*axes, *taps], each or gathered, depth) for each in kinds])
+        combine = combine.format(outer=self.value(axes, "int32", 0)) if "{" in combine else combine
+        where = f", where={function(taps, self.condition([*axes, *taps], 0))}" if self.chance(0.25) else ""
+        text = f"tw.reduce({function(taps, term)}, {over}, combine=lambda a, b: {combine}, init={init}{where})"
+        if init.startswith("("):
+            text = self.pick([f"{text}[0]", f"{text}[1]", f"(lambda t: t[0] - t[1])({text})"])
+        return f"{text}.astype({dtype!r})"
 
     # Stages
 
@@ -366,6 +401,8 @@ class Writer:
         name = self.name("s")
         if dtype != "bool" and self.chance(0.28):
             shape, text = self.scatter(shape, dtype)
+        elif dtype != "bool" and shape != () and shape != [] and self.chance(0.25):
+            return self.scan(name, shape, dtype)
         else:
             axes = [Axis(self.name("i"), size) for size in shape or ()]
             axes = self.axes("i", self.pick([2, 1, 1, 2, 2, 3, 3, 4, 0]), EXTENTS) if shape is None else axes
@@ -374,6 +411,41 @@ class Writer:
         self.lines.append(f"{name} = {text}, name={name!r})")
         self.tensors.append(Tensor(name, tuple(shape), dtype))
         return self.tensors[-1]
+
+    def scan(self, name, shape, dtype):
+        axes = [Axis(self.name("i"), size) for size in shape or ()] or self.axes("i", self.pick([2, 1, 2, 3]), EXTENTS)
+        along = self.random.randrange(len(axes))
+        cells, count = axes[:along] + axes[along + 1 :], self.pick([1, 1, 1, 2])
+        states = [
+            Tensor(f"prev[{n}]" if count > 1 else "prev", tuple(x.extent for x in cells), dtype) for n in range(count)
+        ]
+        steps = [self.step(axes, cells, self.pick(states), dtype) for _ in states]
+        starts = [str(self.start([axis.extent for axis in cells], dtype)) for _ in states]
+        step, init = (listed(each) if count > 1 else each[0] for each in (steps, starts))
+        text = f"tw.scan({extents(axes)}, lambda prev, {function(axes, step)[7:]}, axis={along}, init={init}, "
+        text += f"reverse={self.chance(0.3)}, dtype={dtype!r}, name={name!r})"
+        self.lines.append(f"{name} = {text}{self.pick(['[0]', '[1]']) if count > 1 else ''}")
+        self.tensors.append(Tensor(name, tuple(axis.extent for axis in axes), dtype))
+        return self.tensors[-1]
+
+    def step(self, axes, cells, state, dtype):
+        """Of a scan: the state at this cell, at another, or summed over a dimension; and then something new."""
+        at = [axis.name for axis in cells]
+        earlier = f"{state.name}[{listed(at)}]"
+        if cells and self.chance(0.2):
+            earlier = self.read_again(state, axes)
+        elif cells and self.chance(0.2):
+            dim, tap = self.random.randrange(len(cells)), self.name("r")
+            tap, at[dim] = Axis(tap, cells[dim].extent), tap
+            term = f"{state.name}[{listed(at)}] * {self.read_fitted([[tap], [cells[dim]]], dtype, 0)}"
+            earlier = f"tw.sum({function([tap], term)}, {extents([tap])}).astype({dtype!r})"
+            earlier = f"tw.tanh({earlier} / 8)" if "float" in dtype else earlier
+        new = self.value(axes, dtype, self.pick([0, 0, 1, 2]))
+        forms = [f"{earlier} + {new}"] * 3 + [f"tw.maximum({earlier}, {new})", f"{new} - {earlier}"]
+        forms += [f"{earlier} * {0.5 if 'float' in dtype else 3} + {new}"] * 2
+        return self.pick(
+            [*forms, f"tw.where({self.condition(axes, 0)}, {new}, {earlier})"] if self.chance(0.2) else forms
+        )
 
     def body(self, axes, dtype):
         if not (self.reductions_left and self.chance(0.45)):

@@ -80,13 +80,16 @@ def judge(case):
     return check(case, on_compiled=lambda: signal.setitimer(signal.ITIMER_VIRTUAL, 0))
 
 
-def unscheduled(number, targets, large):
+def unscheduled(number, options):
     draws = random.Random(number)
-    return draws, draw_op(draws, draws.choice(targets), large)
+    while True:
+        case = draw_op(draws, draws.choice(options.target), options.large)
+        if re.search(options.using, case.source):
+            return draws, case
 
 
-def draw(number, targets, large):
-    return draw_schedule(*unscheduled(number, targets, large))
+def draw(number, options):
+    return draw_schedule(*unscheduled(number, options))
 
 
 class Campaign:
@@ -104,8 +107,8 @@ class Campaign:
             if time.monotonic() > self.deadline:
                 break
             number = next(self.numbers)
-            outcome, result = worker.run(draw, number, options.target, options.large)
-            case = result if outcome == "passed" else unscheduled(number, options.target, options.large)[1]
+            outcome, result = worker.run(draw, number, options)
+            case = result if outcome == "passed" else unscheduled(number, options)[1]
             if outcome == "passed":
                 outcome, result = worker.run(judge, case)
             if outcome == "passed":
@@ -120,6 +123,7 @@ class Campaign:
     def count(self, case, directives, refused):
         names = [RIGHT, f"target {case.target}", f"scheduler {case.scheduler}"]
         names += ["both refused the data"] * refused + ["views"] * case.views + ["symbolic"] * bool(case.sizes)
+        names += [f"uses {word}" for word in ("tw.scan", "tw.reduce", "tw.scatter") if word in case.source]
         with self.lock:
             self.seen.update(names + [f"directive {name}" for name in set(directive_names(directives))])
             if self.seen[RIGHT] % 500 == 0:
@@ -139,6 +143,7 @@ def main():
     parser.add_argument("--programs", type=int, default=1000, help="how many must compile and be right")
     parser.add_argument("--target", nargs="+", default=["cpu"], help="each program takes one of these")
     parser.add_argument("--large", action="store_true", help="image-sized extents and long reductions")
+    parser.add_argument("--using", default="", help="only programs whose source matches this regular expression")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="programs at once")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")

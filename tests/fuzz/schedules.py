@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tilewright.codegen.normalise import normalise
 from tilewright.codegen.rewrite.layouts import dimension_names
 from tilewright.compiler import graph_of, tunable
-from tilewright.dsl.analysis import Analysis
+from tilewright.dsl.analysis import Analysis, Role
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import reductions
-from tilewright.dsl.stages import Scatter
+from tilewright.dsl.expr import OPEN, reductions
+from tilewright.dsl.stages import Scan, Scatter
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules import directives as d
 
@@ -42,7 +42,7 @@ def directive_schedule(random, program, target):
     stages = normalise(program).stages
     kept = {stage.name: () for stage in stages if random.randrange(4)}
     for stage in [stage for stage in stages if stage.name in kept]:
-        if stage.array not in program.outputs and stage.at and not random.randrange(8):
+        if stage.array not in program.outputs and stage.at and not isinstance(stage, Scan) and not random.randrange(8):
             kept[stage.name] += (d.Innermost(random.choice(dimension_names(stage))),)
         if len(reductions(*stage.expressions)) > 1:
             kept[stage.name] += tuple(random.sample([d.FuseReductions(), d.HoistReductions()], random.randrange(3)))
@@ -76,12 +76,17 @@ def directive_schedule(random, program, target):
 class Shaper:
     def __init__(self, random, stage, on_cpu, placed):
         self.random, self.stage, self.on_cpu, self.placed = random, stage, on_cpu, placed
-        apart = Analysis(stage).independent
+        roles = Analysis(stage).roles
         axes = stage.axes + stage.reduce_axes
-        self.loops = [Loop(var.name, extent.constant, var not in apart) for var, extent in axes]
+        self.loops = [
+            Loop(var.name, None if extent is OPEN else extent.constant, roles[var] is Role.TERM) for var, extent in axes
+        ]
         self.directives = []
 
     def shape(self):
+        if isinstance(self.stage, Scan) and not self.placed and not self.random.randrange(8):
+            self.directives.append(d.SplitReduction(str(self.stage.step), self.random.choice([2, 1, 3, 4, 7])))
+            return
         if self.stage.reduction and not self.placed and not self.random.randrange(10):
             self.split_reduction()
         steps = [self.split, self.split, self.split, self.fuse, self.reorder, self.reorder]

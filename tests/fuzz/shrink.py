@@ -47,7 +47,7 @@ def _stand_ins(node):
         return []
     options = [ast.Call(node.func, node.args, [k for k in node.keywords if k is not left]) for left in node.keywords]
     name = ast.unparse(node.func).rpartition(".")[2]
-    if name in ("compute", "scatter", "sum", "prod", "max", "min", "argmax", "argmin"):
+    if name in ("compute", "scan", "reduce", "scatter", "sum", "prod", "max", "min", "argmax", "argmin"):
         return [call for call, left in zip(options, node.keywords, strict=True) if left.arg != "name"]
     if name in ("astype", "get", "size", "require"):
         return [node.func.value] * (name == "astype")
