@@ -146,10 +146,14 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Check:
-    """If any lane of `failed` is true, the call ends with `code`. Execution may go on until then."""
+    """If any lane of `failed` is true, the call ends with `code`. Execution may go on until then.
+
+    `value`, of int64 in as many lanes, is reported from one of those that failed.
+    """
 
     failed: Expr
     code: int
+    value: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -314,8 +318,8 @@ def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
                 return Let(target, change(value))
             case Prefetch(at):
                 return Prefetch(address(at))
-            case Check(failed, code):
-                return Check(change(failed), code)
+            case Check(failed, code, value):
+                return Check(change(failed), code, value and change(value))
             case For(_, start, stop, body):
                 return replace(statement, start=change(start), stop=change(stop), body=map_values(body, change))
             case If(cond, then, otherwise):

@@ -240,7 +240,8 @@ def build(work: Work, origin: str) -> Artifact:
     data = tuple(constant.data for constant in lowered.constants)
     signature, schedule = signature_of(work.program), SCHEDULE.text(work)
     steps, lines = describe_steps(work.graph, work.plans, work.nests), work.program.lines
-    return Artifact(signature, built, data, lowered.failures, schedule, origin, sources, module.in_place, steps, lines)
+    messages, dtypes = tuple(each.message for each in lowered.failures), tuple(each.dtype for each in lowered.failures)
+    return Artifact(signature, built, data, messages, schedule, origin, sources, module.in_place, steps, lines, dtypes)
 
 
 def print_ir(work: Work) -> str:

@@ -1,6 +1,6 @@
 """What the code generator hands to the runtime, and what a kernel file stores.
 
-A CPU object exports the function `int32_t tw_entry(const tw_frame *frame)`:
+A CPU object exports the function `int32_t tw_entry(tw_frame *frame)`:
 
     typedef void (*tw_task)(void *closure, int64_t begin, int64_t end, int64_t worker);
     typedef struct {
@@ -12,6 +12,7 @@ A CPU object exports the function `int32_t tw_entry(const tw_frame *frame)`:
         void *pool;
         int32_t version;         // FRAME_VERSION
         int32_t size;            // of this struct, in bytes
+        int64_t bad_value;       // since version 2: written by a failed check that has a value
     } tw_frame;
 
 Saved machine code reads these at fixed offsets, so a field never moves: a new one goes at the end, with a new version.
@@ -31,15 +32,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import numpy.typing as npt
 
+from tilewright.dsl.errors import Error
 from tilewright.dsl.index import Cond, Index, Var
 from tilewright.dsl.spec import Spec
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.targets import CpuTarget, OpenClTarget
 
 ENTRY_POINT, TIMED_ENTRY_POINT = "tw_entry", "tw_timed"
-FRAME_VERSION = 1
+FRAME_VERSION = 2
+OLDEST_FRAME = 1  # that generated code still works with
+FLAG_BYTES = 16  # on a GPU: the number of a failed check as an int32, then at offset 8 its value
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class CpuCode:
 class Launch:
     """One enqueue of `groups * group_size` work-items, in one dimension. No groups means nothing to do.
 
-    The kernel's arguments are `buffers`, then a `__global int *` for the number of a failed check if `checks`,
+    The kernel's arguments are `buffers`, then a `__global int *` to FLAG_BYTES for a failed check if `checks`,
     then each of Signature.sizes as a `long`.
     """
 
@@ -147,6 +152,15 @@ class Artifact:
     in_place: tuple[InPlace, ...] = ()
     steps: tuple[StepNote, ...] | None = None  # None in the files of release 0.1.0
     lines: Mapping[str, str] = field(default_factory=dict)  # see Program
+    value_dtypes: tuple[str, ...] = ()  # by failure, that of the value which it reports, or ""
+
+    def failure(self, code: int, bits: int) -> Error:
+        """For a failed check. Its value is in the low bytes of `bits`."""
+        message = self.failures[code - 1]
+        if code <= len(self.value_dtypes) and self.value_dtypes[code - 1]:
+            value = np.frombuffer(bits.to_bytes(8, "little", signed=True), self.value_dtypes[code - 1])[0]
+            message += f"; the value was {value!s}"
+        return Error(message)
 
 
 class Variant(NamedTuple):

@@ -72,10 +72,10 @@ def _element_strides(array: HostArray) -> list[int]:
     return strides[::-1]
 
 
-def _fail(failures: Sequence[str], scratch_bytes: int, status: int) -> NoReturn:
+def _fail(artifact: Artifact, scratch_bytes: int, status: int, value: int) -> NoReturn:
     if status == _NO_MEMORY:
         raise Error(f"there is not enough memory for {scratch_bytes:,} bytes of scratch")
-    raise Error(failures[status - 1])
+    raise artifact.failure(status, value)
 
 
 def _allocate_all(outputs: Sequence[tuple[Shape, DType]]) -> tuple[HostArray, ...]:
@@ -145,7 +145,7 @@ class _LoadedCode:
             for position, array in enumerate(arrays)
         )
         table = np.frombuffer(b"".join([header, *layouts]), np.int64).copy()
-        fail = functools.partial(_fail, self._artifact.failures, scratch_bytes)
+        fail = functools.partial(_fail, self._artifact, scratch_bytes)
         return _Plan(address_of(table), None, fail, (table, lists, self))
 
 

@@ -2,7 +2,7 @@
 ; Whatever shares a module with an exported kernel has a dot in its name, or a reserved prefix, so that none can clash.
 
 %span = type { i64, i64 }  ; the first address of an array, and the one after its last
-%frame = type { ptr, ptr, ptr, ptr, ptr, ptr, i32, i32 }
+%frame = type { ptr, ptr, ptr, ptr, ptr, ptr, i32, i32, i64 }
 
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)
@@ -54,7 +54,7 @@ define internal void @frame.unite(ptr %spans, i64 %input, i64 %output, i1 %allow
   ret void
 }
 
-define internal i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool) #0 {
+define internal i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool, ptr %bad.value) #0 {
   %frame = alloca %frame
   %frame.0 = insertvalue %frame poison, ptr %buffers, 0
   %frame.1 = insertvalue %frame %frame.0, ptr %sizes, 1
@@ -65,7 +65,11 @@ define internal i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %str
   %bytes = ptrtoint ptr getelementptr (%frame, ptr null, i64 1) to i32
   %frame.6 = insertvalue %frame %frame.5, i32 $version, 6
   %frame.7 = insertvalue %frame %frame.6, i32 %bytes, 7
-  store %frame %frame.7, ptr %frame
+  %frame.8 = insertvalue %frame %frame.7, i64 0, 8
+  store %frame %frame.8, ptr %frame
   %status = call i32 %kernel(ptr %frame) noinline
+  %value.at = getelementptr %frame, ptr %frame, i64 0, i32 8
+  %value = load i64, ptr %value.at
+  store i64 %value, ptr %bad.value
   ret i32 %status
 }

@@ -22,6 +22,7 @@ from tilewright.dsl.index import Atom, Cond, Index, Var
 from tilewright.dsl.spec import Quantisation, Spec, extents
 from tilewright.runtime.artifact import (
     FRAME_VERSION,
+    OLDEST_FRAME,
     Artifact,
     CpuCode,
     CudaCode,
@@ -56,7 +57,7 @@ _OPENCL_KEYS = (
     "max_image_size nvidia_capability"
 )
 FEATURES = frozenset(
-    ["code:cpu", "code:opencl", "code:cuda", "opencl:images", "call:in_place"]
+    ["code:cpu", "code:opencl", "code:cuda", "opencl:images", "opencl:check_values", "call:in_place"]
     + [f"frame:{version}" for version in range(1, FRAME_VERSION + 1)]
     + [f"node:{name}" for name in ("size", "sum", *_NODES)]
     + [f"dtype:{name}" for name in DTYPES]
@@ -132,7 +133,7 @@ class Encoder:
     def _code(self, code: CpuCode | OpenClCode) -> dict[str, Any]:
         if isinstance(code, CpuCode):
             target = {key: getattr(code.target, key) for key in _CPU_KEYS.split()}
-            self._needed("frame", str(FRAME_VERSION))
+            self._needed("frame", str(OLDEST_FRAME))
             return {
                 "kind": self._needed("code", "cpu"),
                 "target": target | {"features": sorted(code.target.features)},
@@ -173,6 +174,8 @@ class Encoder:
 
     def artifact(self, artifact: Artifact) -> dict[str, Any]:
         signature = artifact.signature
+        if any(artifact.value_dtypes) and not isinstance(artifact.code, CpuCode):
+            self._needed("opencl", "check_values")
         if artifact.in_place:
             self._needed("call", "in_place")
         return {
@@ -186,6 +189,7 @@ class Encoder:
             "code": self._code(artifact.code),
             "constants": [self._constant(data) for data in artifact.constants],
             "failures": artifact.failures,
+            "value_dtypes": artifact.value_dtypes,
             "schedule": artifact.schedule,
             "schedule_origin": artifact.schedule_origin,
             "sources": {kind: self._compressed(text) for kind, text in artifact.sources.items()},
@@ -271,4 +275,5 @@ class Decoder:
             tuple(InPlace(*each) for each in entry.get("in_place", ())),
             None if entry.get("steps") is None else tuple(map(self._step, entry["steps"])),
             dict(entry.get("lines", {})),
+            tuple(entry.get("value_dtypes", ())),
         )

@@ -32,7 +32,7 @@ declare void @PyEval_RestoreThread(ptr)
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
-@one_int = private constant [2 x i8] c"i\00"
+@two_ints = private constant [3 x i8] c"iL\00"
 
 define internal ptr @type_of(ptr %object) #0 {
   %at = getelementptr %ndarray, ptr %object, i64 0, i32 1
@@ -143,7 +143,7 @@ differs:
 }
 
 ; Runs the kernel without the GIL. Returns its status, or -1 if there is no memory for scratch.
-define internal i32 @run(ptr %table, ptr %buffers) #0 {
+define internal i32 @run(ptr %table, ptr %buffers, ptr %bad.value) #0 {
 entry:
   %header = load %header, ptr %table
   %bytes = extractvalue %header %header, 4
@@ -160,7 +160,7 @@ call:
   %sizes = extractvalue %header %header, 6
   %strides = extractvalue %header %header, 7
   %thread = call ptr @PyEval_SaveThread()
-  %status = call i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr @tilewright1_parallel_for, ptr %threads)
+  %status = call i32 @frame.enter(ptr %kernel, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr @tilewright1_parallel_for, ptr %threads, ptr %bad.value)
   call void @PyEval_RestoreThread(ptr %thread)
   br i1 %needed, label %give.back, label %return
 give.back:
@@ -175,6 +175,8 @@ exhausted:
 ; Returns a new reference to the outputs, a borrowed None if the plan does not fit, or null with an exception set.
 define internal ptr @try_plan(ptr %plan, ptr %inputs, ptr %out) noinline #0 {
 entry:
+  %bad.value = alloca i64
+  store i64 0, ptr %bad.value
   %table.address = call ptr @PyTuple_GetItem(ptr %plan, i64 0)
   %table = call ptr @PyLong_AsVoidPtr(ptr %table.address)
   %allocate = call ptr @PyTuple_GetItem(ptr %plan, i64 1)
@@ -243,7 +245,7 @@ launch:
   %constant.buffers = getelementptr ptr, ptr %buffers, i64 %array.count
   %constant.bytes = mul i64 %constant.count, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %constant.buffers, ptr %constants, i64 %constant.bytes, i1 false)
-  %status = call i32 @run(ptr %table, ptr %buffers)
+  %status = call i32 @run(ptr %table, ptr %buffers, ptr %bad.value)
   %succeeded = icmp eq i32 %status, 0
   br i1 %succeeded, label %return, label %failed
 return:
@@ -251,7 +253,8 @@ return:
 failed:
   call void @Py_DecRef(ptr %result)
   %fail = call ptr @PyTuple_GetItem(ptr %plan, i64 2)
-  call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %fail, ptr @one_int, i32 %status)
+  %value = load i64, ptr %bad.value
+  call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %fail, ptr @two_ints, i32 %status, i64 %value)
   br label %raise
 raise:
   ret ptr null

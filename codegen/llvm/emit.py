@@ -25,6 +25,7 @@ from tilewright.runtime.artifact import ENTRY_POINT, TIMED_ENTRY_POINT
 from tilewright.runtime.targets import CpuTarget
 
 _LONGEST_NAME = 80
+_RARELY = '!0 = !{!"branch_weights", i32 1, i32 1000000}'
 _FRAME_FIELDS = ("buffers", "sizes", "strides", "scratch", "parallel_for", "pool")
 
 # Values that the entry point provides, and that functions capture like any other.
@@ -41,9 +42,8 @@ def emit_llvm(module: ir.Module, target: CpuTarget) -> str:
     # Without probes, a large frame on a small stack would step over the guard page into other memory.
     attributes = f'attributes #0 = {{ nounwind "probe-stack"="inline-asm" {widths} }}'
     functions = [f"define internal void {name}{text}" for text, name in unit.functions.items()]
-    return (
-        "\n\n".join([f'target triple = "{target.triple}"', *functions, *entries, *unit.declarations, attributes]) + "\n"
-    )
+    parts = [f'target triple = "{target.triple}"', *functions, *entries, *unit.declarations, attributes, _RARELY]
+    return "\n\n".join(parts) + "\n"
 
 
 class _Unit:
@@ -52,6 +52,7 @@ class _Unit:
         self.declarations: dict[str, None] = {}
         self.functions: dict[str, str] = {}  # the name for each text
         self.steps: dict[int, tuple[_Function, str]] = {}  # by body
+        self.last_code = 0  # of a check that has a value
         self.stage = ""  # that is being written
 
     def define(self, kind: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
@@ -123,8 +124,11 @@ class _Function(Builder):
                 pointer = self.shuffle([self._access(address, 1, None).pointer], [0])
                 read, keep, data = Value(I32, "0"), Value(I32, "3"), Value(I32, "1")
                 self.call(VOID, "llvm.prefetch.p0", pointer, read, keep, data)
-            case ir.Check(failed, code):
-                self._check(self.reduce("or", self.value(failed)), code)
+            case ir.Check(failed, code, value):
+                if value is None:
+                    self._check(self.reduce("or", self.value(failed)), code)
+                else:
+                    self._check_value(self.value(failed), code, value)
             case ir.Barrier():
                 raise AssertionError("a CPU has no work-groups")
             case _:
@@ -174,6 +178,23 @@ class _Function(Builder):
         earlier = self.make(I32, "load i32, ptr %failure")
         first = self.operate("and", BOOL, failed, self.make(I1, f"icmp eq {earlier}, 0"))
         self.do(f"store {self.select(first, Value(I32, str(code)), earlier)}, ptr %failure")
+
+    def _check_value(self, failed: Value, code: int, value: Expr) -> None:
+        """Each code has a place for its value after the status, so threads that race cannot mismatch the two."""
+        self._unit.last_code = max(self._unit.last_code, code)
+        note, end = self.fresh("note"), self.fresh("checked")
+        self.do(f"br {self.reduce('or', failed)}, label {note}, label {end}, !prof !0")
+        self.start(note)
+        with ir.scope(self.values):
+            bits = self.value(value)
+        if value.lanes > 1:
+            lowest = constant([-(2**63)] * value.lanes, INT64)
+            bits = self.call(I64, f"llvm.vector.reduce.smax.{bits.type.suffix}", self.select(failed, bits, lowest))
+        place = self.make(POINTER, f"getelementptr i64, {self._provided_pointer(_STATUS)}, i64 {code}")
+        self.do(f"store atomic {bits}, {place} unordered, align 8")
+        self._check(Value(I1, "true"), code)
+        self.do(f"br label {end}")
+        self.start(end)
 
     def _publish_failure(self) -> None:
         code = self.make(I32, "load i32, ptr %failure")
@@ -228,6 +249,20 @@ class _Function(Builder):
         self.do(f"call void {run.name}({pool}, ptr {name}, {packed}, {count})")
 
 
+def _report_value(entry: Builder, result: Value, last_code: int) -> None:
+    """Copy the value of the check that failed into the frame, unless that is of version 1 and has no room for it."""
+    failed = entry.make(I1, f"icmp ult {entry.make(I32, f'sub {result}, 1')}, {last_code}")
+    entry.do(f"br {failed}, label %report, label %return")
+    entry.start("%report")
+    version = entry.make(I32, f"load i32, {entry.make(POINTER, 'getelementptr i8, ptr %frame, i64 48')}")
+    entry.do(f"br {entry.make(I1, f'icmp sgt {version}, 1')}, label %copy, label %return")
+    entry.start("%copy")
+    value = entry.make(I64, f"load i64, {entry.make(POINTER, f'getelementptr i64, ptr %status, {result}')}")
+    entry.do(f"store {value}, {entry.make(POINTER, 'getelementptr i8, ptr %frame, i64 56')}")
+    entry.do("br label %return")
+    entry.start("%return")
+
+
 def _entry_point(module: ir.Module, unit: _Unit, timed: bool) -> str:
     entry = Builder(unit.target, unit.declarations)
     legal = Legaliser(unit.target)
@@ -253,7 +288,7 @@ def _entry_point(module: ir.Module, unit: _Unit, timed: bool) -> str:
             time = entry.make(POINTER, f"getelementptr i64, {table}, i64 {2 + 2 * number}")
             entry.make(I32, f"call i32 {function.name}({clock}, {time})")
 
-    status = entry.make(POINTER, "alloca i32")
+    status = Value(POINTER, "%status")
     entry.do(f"store i32 0, {status}")
     frame = {name: element(Value(POINTER, "%frame"), number, "ptr") for number, name in enumerate(_FRAME_FIELDS)}
     entry.values.update({_STATUS: status, _PARALLEL_FOR: frame["parallel_for"], _POOL: frame["pool"]})
@@ -281,7 +316,11 @@ def _entry_point(module: ir.Module, unit: _Unit, timed: bool) -> str:
             entry.do(f"br label %after.{number}")
             entry.start(f"%after.{number}")
     read_clock(len(module.steps))
-    entry.do(f"ret {entry.make(I32, f'load i32, {status}')}")
+    result = entry.make(I32, f"load i32, {status}")
+    entry.lines.insert(0, f"  %status = alloca [{unit.last_code + 1} x i64]")
+    if unit.last_code:
+        _report_value(entry, result, unit.last_code)
+    entry.do(f"ret {result}")
     # Left unoptimised, the timed entry adds next to nothing to the time to compile.
     heading = f"@{TIMED_ENTRY_POINT}(ptr %frame) noinline optnone" if timed else f"@{ENTRY_POINT}(ptr %frame)"
     return "\n".join([f"define i32 {heading} #0 {{", "entry:", *entry.lines, "}"])

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.codegen import ir
 from tilewright.codegen.gpu.widen import widen_accesses
 from tilewright.codegen.in_place import find_in_place
+from tilewright.codegen.lower.checks import Failure
 from tilewright.codegen.lower.indices import Speller
 from tilewright.codegen.lower.storage import Memory
 from tilewright.codegen.lower.vectorise import Vectoriser
@@ -30,7 +31,7 @@ from tilewright.schedules.plan.plans import Plan
 class Lowered:
     module: ir.Module
     constants: tuple[Constant, ...]
-    failures: tuple[str, ...]
+    failures: tuple[Failure, ...]
 
 
 def lower_nests(

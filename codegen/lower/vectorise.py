@@ -9,6 +9,7 @@ from typing import assert_never
 
 from tilewright.codegen import ir
 from tilewright.codegen.lower.access import Accesses
+from tilewright.codegen.lower.checks import Failure, checks_of
 from tilewright.codegen.lower.indices import ONE_LANE, Lanes, Speller, lanewise, logic, spread
 from tilewright.codegen.lower.loaded import LoadedAccess
 from tilewright.codegen.lower.shuffles import pick
@@ -44,7 +45,6 @@ from tilewright.dsl.expr import (
     Select,
     cast,
     const,
-    reached,
     row_major,
     split_condition,
     substitute,
@@ -81,7 +81,7 @@ class Vectoriser:
 
     def __init__(self, memory: Memory, speller: Speller, can: Capabilities) -> None:
         self.memory, self.speller, self.can = memory, speller, can
-        self.failures: dict[str, int] = {}
+        self.failures: dict[Failure, int] = {}
         self.code = Accesses(speller, can)
         self._grid: dict[str, Axis] = {}
         self._written = 0
@@ -322,11 +322,12 @@ class Vectoriser:
         done: dict[Expr, Expr] = {}
         result = self._evaluate(root, context, done)
         if any(isinstance(node, Fail) for node in done):
-            for node, path in reached(root).items():
-                if isinstance(node, Fail):
-                    failed = logic("and", context.mask, self._evaluate(context.known(path), context, done))
-                    code = self.failures.setdefault(node.message, len(self.failures) + 1)
-                    self.code.statements.append(ir.Check(failed, code))
+
+            def evaluate(node: Expr) -> Expr:
+                return done[node] if node in done else self._evaluate(context.known(node), context, done)
+
+            checks = checks_of(root, context.mask, evaluate, self.failures)
+            self.code.statements += checks
         return result
 
     def _evaluate(self, node: Expr, context: Context, done: dict[Expr, Expr]) -> Expr:

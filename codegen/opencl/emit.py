@@ -114,13 +114,23 @@ class _Kernel(Writer):
                 self._allocate(buffer)
             case ir.Barrier():
                 self.do("barrier(CLK_LOCAL_MEM_FENCE);")
-            case ir.Check(failed, code):
-                self.checks = True
-                self.do(f"if ({' | '.join(dict.fromkeys(self.value(failed)))}) atomic_cmpxchg(tw_failure, 0, {code});")
+            case ir.Check():
+                self._check(statement)
             case ir.Prefetch():
                 pass  # other work-items hide the wait, and OpenCL's own hint may not point outside a buffer
             case _:
                 assert_never(statement)
+
+    def _check(self, check: ir.Check) -> None:
+        """Only the work-item that sets the code writes the value."""
+        self.checks, lanes = True, self.value(check.failed)
+        failed, claim = " | ".join(dict.fromkeys(lanes)), f"atomic_cmpxchg(tw_failure, 0, {check.code})"
+        if check.value is None:
+            self.do(f"if ({failed}) {claim};")
+            return
+        with self.braces(f"if (({failed}) && !{claim})"):
+            for lane, bits in dict.fromkeys(zip(lanes, self.value(check.value), strict=True)):
+                self.do(f"if ({lane}) ((__global long *)tw_failure)[1] = {bits};")
 
     def _allocate(self, buffer: ir.Buffer) -> None:
         if buffer.memory == "local" and buffer in self._allocated:

@@ -19,7 +19,7 @@ from tilewright.dsl.dtypes import INT32, INT64, UINT8
 from tilewright.dsl.errors import Error
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.limits import MAX_RANK
-from tilewright.runtime.artifact import Artifact, CudaCode, InPlace
+from tilewright.runtime.artifact import FLAG_BYTES, Artifact, CudaCode, InPlace
 from tilewright.runtime.cuda.driver import DEFAULT_STREAM, Card, Memory, Module, checked, describe_card, is_capturing
 from tilewright.runtime.cuda.views import View
 from tilewright.runtime.files import fill_template
@@ -114,10 +114,10 @@ class Launcher:
             function = _helpers(self.card, 1).function("assert_passed")
             _launch_once(self.card, function, 1, 1, stream, [flag, self._messages])
             return
-        status = np.zeros(1, INT32)
+        status = np.zeros(FLAG_BYTES // 4, INT32)
         self.card.download(status, flag, stream)
         if status[0]:
-            raise Error(self.artifact.failures[status[0] - 1])
+            raise self.artifact.failure(int(status[0]), int(status.view(INT64)[1]))
 
 
 class _Marks:
@@ -152,7 +152,7 @@ class Plan:
         self._checks = any(launch.checks for launch in code.launches)
         values = dict(zip(signature.sizes, sizes, strict=True))
         temporaries = [max(0, evaluate_index(size, values)) for size in code.temporaries]
-        *self._starts, self.scratch_bytes = _offsets([*temporaries, INT32.itemsize if self._checks else 0])
+        *self._starts, self.scratch_bytes = _offsets([*temporaries, FLAG_BYTES if self._checks else 0])
 
         # One slot each for inputs, outputs, constants, temporaries, the number of a failed check, and sizes.
         arrays = len(signature.inputs) + len(signature.outputs)

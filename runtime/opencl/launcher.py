@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from tilewright.dsl.dtypes import FLOAT16, FLOAT32, INT32
+from tilewright.dsl.dtypes import FLOAT16, FLOAT32, INT32, INT64
 from tilewright.dsl.errors import Error
 from tilewright.dsl.index import evaluate_index
-from tilewright.runtime.artifact import Artifact, OpenClCode
+from tilewright.runtime.artifact import FLAG_BYTES, Artifact, OpenClCode
 from tilewright.runtime.memory import HostArray
 from tilewright.runtime.opencl.arrays import check_allocation
 from tilewright.runtime.opencl.devices import describe_device
@@ -52,7 +52,7 @@ class Launcher:
         self, artifact: Artifact, context: cl.Context, device: cl.Device, timeline: Timeline | None = None
     ) -> None:
         assert isinstance(artifact.code, OpenClCode)
-        self._code, self._failures = artifact.code, artifact.failures
+        self._code = artifact.code
         self._context, self._device, self._in_place = context, device, artifact.in_place
         self._artifact, self._timeline = artifact, timeline
         self._limits = describe_device(device)
@@ -149,7 +149,7 @@ class Launcher:
         """`events` gains that of each launch, by its number."""
         flag = None
         if self._checks:
-            status = np.zeros(1, INT32)
+            status = np.zeros(FLAG_BYTES // 4, INT32)
             try:
                 flag = self._clear_flags.pop()
             except IndexError:
@@ -180,6 +180,6 @@ class Launcher:
         if flag is not None:
             cl.enqueue_copy(queue, status, flag, wait_for=after, is_blocking=True)
             if status[0]:
-                raise Error(self._failures[status[0] - 1])
+                raise self._artifact.failure(int(status[0]), int(status.view(INT64)[1]))
             self._clear_flags.append(flag)
         return after

@@ -102,4 +102,4 @@ def test_the_frame_ends_in_its_version_and_size():
     artifact = mirror_artifact()
     code = dataclasses.replace(artifact.code, object_code=compile_ir(probe, artifact.code.target))
     written = Kernel(dataclasses.replace(artifact, code=code))(data(1, 2))
-    assert written.view(np.int32).tolist() == [[FRAME_VERSION, 56]]
+    assert written.view(np.int32).tolist() == [[FRAME_VERSION, 64]]

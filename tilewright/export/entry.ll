@@ -202,6 +202,7 @@ bad.strides:
 ; Finds threads and scratch, and runs one of the two codes.
 define internal i32 @export.launch(%code %code, i64 %which, ptr %buffers, ptr %sizes, ptr %strides, ptr %measures, ptr %given) #0 {
 entry:
+  %bad.value = alloca i64
   %absent = icmp eq ptr %given, null
   br i1 %absent, label %threads, label %read
 read:
@@ -248,7 +249,7 @@ take:
 call:
   %scratch = phi ptr [%aligned, %align], [%taken, %take]
   %entry.point = extractvalue %code %code, 0
-  %failure = call i32 @frame.enter(ptr %entry.point, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool)
+  %failure = call i32 @frame.enter(ptr %entry.point, ptr %buffers, ptr %sizes, ptr %strides, ptr %scratch, ptr %parallel_for, ptr %pool, ptr %bad.value)
   br i1 %borrow, label %give.back, label %return
 give.back:
   call void @tilewright1_return_scratch(ptr %scratch)

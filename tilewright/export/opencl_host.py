@@ -10,7 +10,7 @@ from tilewright.dsl.spec import extents
 from tilewright.export.arithmetic import Arithmetic
 from tilewright.export.interface import UNKNOWN_STATUS, Interface, shape_parameter
 from tilewright.export.names import string_literal
-from tilewright.runtime.artifact import OpenClCode
+from tilewright.runtime.artifact import FLAG_BYTES, OpenClCode
 from tilewright.runtime.files import fill_template
 
 _BYTES_PER_LINE = 24
@@ -90,6 +90,7 @@ def opencl_host(interface: Interface) -> str:
         sizes=len(sizes),
         axes=sum(out.spec.ndim for out in interface.outputs),
         checks=int(any(launch.checks for launch in code.launches)),
+        flag_bytes=FLAG_BYTES,
         tables=_tables(interface, code),
         measure=_measure(interface, code),
         parameters=", ".join([*(f"cl_mem {name}" for name in arrays), *size_parameters]),
