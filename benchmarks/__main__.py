@@ -27,11 +27,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument("--rows", metavar="NAME,...", help="these rows; a name may be cut short, as in deconv or g07")
-    chosen.add_argument("--set", choices=("core", "deconv", "general", "generated"), help="default: core and general")
+    chosen.add_argument(
+        "--set", choices=("core", "deconv", "general", "dense", "generated"), help="default: core and general"
+    )
     chosen.add_argument(
         "--tasks", nargs="?", const="", metavar="NAME,...", help="users' kernels: all, or by name or set"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the generated layers")
+    parser.add_argument("--precision", choices=("exact", "fast"), default="exact", help="of the layers on the CPU")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--no-peers", action="store_true", help="time Tilewright alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
@@ -65,7 +68,8 @@ def _tune(rows: list[Row], arguments: argparse.Namespace) -> int:
         for layout in [arguments.layout] if arguments.layout in row.layouts else row.layouts:
             call = call_of(row, data_of(row), layout)
             print(f"{row.name}, {layout}", flush=True)
-            tw.tune(call.op, *call.tensors, budget=arguments.tune, options=options, **call.attributes)
+            settings = {"budget": arguments.tune, "options": options, "precision": arguments.precision}
+            tw.tune(call.op, *call.tensors, **settings, **call.attributes)
     return 0
 
 
@@ -74,7 +78,7 @@ def _compare(rows: list[Row], effort: cpu.Effort, with_peers: bool, results: dic
     results.update(rows=[], failed=[])
     for row in rows:
         try:
-            results["rows"].append(cpu.measure(row, effort, with_peers))
+            results["rows"].append(cpu.measure(row, effort, with_peers, results["precision"]))
             print(report.table_line(results["rows"][-1]), flush=True)
         except Exception:  # the other rows are still worth having; the exit status tells
             results["failed"].append(row.name)
@@ -99,6 +103,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.tasks is not None and for_layers:
         raise tw.Error("--tasks goes only with --quick and --json")
     rows = _select(arguments)
+    if arguments.precision != "exact" and (arguments.gpu or arguments.extras or arguments.tasks is not None):
+        raise tw.Error("--precision is for the layers on the CPU, not for --gpu, --extras or --tasks")
     if arguments.gpu:
         from benchmarks import gpu
 
@@ -112,7 +118,7 @@ def _run(arguments: argparse.Namespace) -> int:
     print("; ".join([machine, *(f"{name} {version}" for name, version in versions.items())]), end="\n\n")
     if not (versions or arguments.no_peers or arguments.extras):
         print("No peer is installed. They come with: pip install -e '.[bench]'\n")
-    results: dict[str, Any] = {"version": 1, "machine": machine, "peers": versions}
+    results: dict[str, Any] = {"version": 1, "machine": machine, "peers": versions, "precision": arguments.precision}
     if arguments.extras:
         from benchmarks import extras
 

@@ -62,13 +62,13 @@ def time_the_hopeful(runs: Mapping[Key, Callable[[], object]], effort: Effort) -
     return final, first | final
 
 
-def measure(row: Row, effort: Effort, with_peers: bool) -> dict[str, Any]:
+def measure(row: Row, effort: Effort, with_peers: bool, precision: str = "exact") -> dict[str, Any]:
     data, threads = data_of(row), thread_count()
     entrants: list[Contender] = []
     builds = {}
     for layout in row.layouts:
         call, start = call_of(row, data, layout), time.perf_counter()
-        kernel = call.compile()
+        kernel = call.compile(precision=precision)
         run, out = bound_call(kernel, call, row.out_shape)
         builds[layout] = {"compile_seconds": time.perf_counter() - start, "origin": artifact_of(kernel).schedule_origin}
         entrants.append(Contender(OURS, layout, run, functools.partial(agrees, out)))

@@ -53,6 +53,7 @@ from tilewright.schedules.file import format_schedule
 from tilewright.schedules.plan.plans import Plan
 from tilewright.schedules.rewrites import rewrites_of
 from tilewright.schedules.scheduler import plan_graph
+from tilewright.schedules.winograd.directive import apply_winograd
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ def _use_dot_products(work: Work) -> Work:
 def _choose_sketches(work: Work) -> Work:
     graph = replace(work.graph, dense=not work.strided)
     return replace(work, graph=graph, directives=default.complete(graph, work.target, work.directives))
+
+
+def _winograd(work: Work) -> Work:
+    return replace(work, graph=apply_winograd(work.graph, work.directives))
 
 
 def _split_reductions(work: Work) -> Work:
@@ -185,6 +190,7 @@ PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "name_axes": (_rewrite(_name_axes), STAGES),
     "use_dot_products": (_use_dot_products, STAGES),
     "choose_sketches": (_choose_sketches, SCHEDULE),
+    "winograd": (_winograd, STAGES),
     "split_reductions": (_split_reductions, STAGES),
     "plan": (_plan, BOUNDS),
     "build_nests": (_build_nests, LOOPS),

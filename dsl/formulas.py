@@ -1,4 +1,6 @@
-"""The one interface to sympy, which derives the formulas of the bound analysis. `bounds` proves each before use.
+"""The one interface to sympy, which derives the formulas of the bound analysis and Winograd's matrices.
+
+`bounds` proves each formula before use.
 
 sympy is imported on first use, as that takes longer than loading a kernel. It never sees a remainder, since it
 simplifies nested ones wrongly. Extremes and division by a size are functions that it does not look into.
@@ -6,8 +8,10 @@ simplifies nested ones wrongly. Extremes and division by a size are functions th
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.dsl.index import (
     ZERO,
@@ -27,6 +31,7 @@ from tilewright.dsl.index import (
 )
 
 Formula: TypeAlias = Any  # a sympy expression
+Matrix: TypeAlias = tuple[tuple[Fraction, ...], ...]
 
 
 class _Algebra:
@@ -132,3 +137,36 @@ def root(index: Index, var: Var) -> tuple[Index, Index] | None:
     rest, moving = algebra.polynomial(index).as_independent(algebra.symbol(var), as_Add=True)
     solution = -rest / moving.coeff(algebra.symbol(var))
     return algebra.index(solution), -algebra.index(-solution)
+
+
+class Filtering(NamedTuple):
+    """`output @ ((weights @ w) * (input @ x))` is `sum(x[y + k] * w[k] for k in taps)` for each `y` of a tile.
+
+    The first product uses the first weight alone, and the last product the last.
+    """
+
+    input: Matrix
+    weights: Matrix
+    output: Matrix
+
+
+@functools.cache
+def minimal_filtering(tile: int, taps: int) -> Filtering:
+    """Winograd's F(tile, taps): polynomials multiplied at `tile + taps - 1` points, and that scheme transposed."""
+    import sympy
+
+    count = tile + taps - 1
+    # Small numbers beside their negated reciprocals round least. The last point is infinity.
+    pairs = [(sympy.Integer(sign * n), sympy.Rational(-sign, n)) for n in range(2, count) for sign in (1, -1)]
+    points = [0, 1, -1, *[point for pair in pairs for point in pair]][: count - 1]
+
+    def evaluation(terms: int) -> Formula:
+        return sympy.Matrix([*[[point**k for k in range(terms)] for point in points], [0] * (terms - 1) + [1]])
+
+    def exact(matrix: Formula) -> Matrix:
+        return tuple(tuple(Fraction(each.p, each.q) for each in row) for row in matrix.tolist())
+
+    interpolation = evaluation(count).inv().T
+    # The weights take the awkward divisions, so that the input is multiplied by numbers that floats hold exactly.
+    scales = sympy.diag(*[[each for each in row if each][-1] for row in interpolation.tolist()])
+    return Filtering(exact(scales.inv() * interpolation), exact(scales * evaluation(taps)), exact(evaluation(tile).T))

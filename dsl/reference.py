@@ -38,7 +38,8 @@ def evaluate_with_tolerances(
     Rounding is followed through every stage, so that a tolerance is infinite only where rounding can decide a branch,
     an index or an overflow. `stages` take the place of the program's own definitions.
     """
-    results = _run_program(program, inputs, sizes, Run(bounded=True, tf32=precision == "tf32"), stages)
+    run = Run(bounded=True, tf32=precision == "tf32", fast=precision == "fast")
+    results = _run_program(program, inputs, sizes, run, stages)
     bounds = [np.broadcast_to(0.0, data.shape) if error is None else error for data, error, _ in results]
     return tuple(value.data for value in results), tuple(bounds)
 

@@ -51,6 +51,8 @@ BLOCK = 1 << 18  # elements in one temporary: small enough for the cache, large 
 _FIRST_RUN = 1 << 10  # along an open axis, whose limit may be far beyond what its reads allow
 _FACTOR_BLOCK = 1 << 21  # matrix products gain from longer rows
 _TF32_EPS = 2.0**-9  # two operands, each cut to ten bits
+# With precision="fast", a sum may be off by this many eps of the largest values near it: 2e-5 in float32.
+_FAST_EPS = 167
 _ON_INDICES: dict[type, np.ufunc] = {Div: np.floor_divide, Mod: np.remainder, Min: np.minimum, Max: np.maximum}
 
 
@@ -60,6 +62,8 @@ class Run:
 
     bounded: bool = False  # whether to follow rounding errors
     tf32: bool = False
+    fast: bool = False
+    largest: dict[Expr, float] = field(default_factory=dict)  # with `fast`, of each sum or any product of its factors
     arrays: dict[Array, Value] = field(default_factory=dict)  # dense
     failures: list[str] = field(default_factory=list)  # fault n is failures[n - 1]
     plans: dict[tuple[Expr, ...], list[tuple[Expr, list[Expr]]]] = field(default_factory=dict)
@@ -348,7 +352,16 @@ class Block:
             data, fault = np.add(data, part.value.data), either_fault(fault, part.value.fault)
             error = error if part.value.error is None else part.value.error + (0 if error is None else error)
             magnitude = magnitude + part.magnitude if followed else None
+        if followed and self.run.fast and axes and term.dtype.itemsize >= 4:
+            spread = _FAST_EPS * float(float_limits(term.dtype).eps) * self._largest(term, data)
+            error = np.full(np.shape(data), spread) + (0 if error is None else error)
         return Sum(Value(data, error, fault), magnitude)
+
+    def _largest(self, term: Expr, *factors: Data) -> float:
+        """So far, in any block, since a tile may straddle blocks. An infinity or a NaN may spread over its tile."""
+        size = math.prod(float(np.abs(wide(factor)).max(initial=0)) for factor in factors)
+        self.run.largest[term] = max(self.run.largest.get(term, 0), size if math.isfinite(size) else math.inf)
+        return self.run.largest[term]
 
     def _partial_sums(self, axes: Sequence[Axis], term: Expr, where: Expr) -> Iterator[Sum]:
         own = {axis.var for axis in axes}
@@ -360,6 +373,8 @@ class Block:
         for inner in self.split(axes, [own | left.variables | where.variables, own | right.variables],
                                 limit=_FACTOR_BLOCK):  # fmt: skip
             a, b, counted = inner.evaluate(left, right, where)
+            if self.run.fast:
+                self._largest(term, a.data, b.data)
             product = inner._contract(inner._counted(counted, a, 0), b)
             if product is not None:
                 yield product

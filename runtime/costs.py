@@ -28,6 +28,17 @@ class CpuCosts:
     tested_column: float = 0.3  # share, for each further column whose test cannot leave the tile
     code_size: float = 8000  # multiply-adds in all versions of a tile that count as doubling its time
     odd_symbolic_tile: float = 1.05  # factor: real sizes are often small multiples of four
+    # Winograd's transforms: a vector loaded or stored, or each lane of one that is not dense in memory.
+    transform_access: float = 1.5
+    transform_lane: float = 1.5
+    transform_operations_per_cycle: float = 1.7
+    l2_weight_byte: float = 0.008  # where the weights of two points do not fit L1
+    streamed_byte: float = 0.2  # from the cache that the cores share
+    memory_byte: float = 0.35
+    shared_cache_bytes: int = 14 << 20  # that one kernel can count on
+    exposed_stream: float = 0.25  # share of the shorter of products and prefetched weights that is not hidden
+    assumed_threads: int = 4  # among which a few large tasks should divide evenly
+    winograd_margin: float = 1.25  # factor by which its estimate must beat that of the direct sum
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,11 @@ class GpuCosts:
     matrix_product: float = 0.2  # on tensor cores, and what reading their rows and columns adds
     matrix_row_read: float = 0.3
     matrix_column_read: float = 0.6
+    # Winograd's transforms, as multiples of the transformed tensor's bytes, where the other one is dense or is not.
+    dense_transform: float = 2.0
+    strided_transform: float = 6.0
+    launch_seconds: float = 5e-6
+    winograd_margin: float = 1.3  # factor by which its estimate must beat that of the direct sum
 
 
 NVIDIA = GpuCosts(2.4e11, 3e10, 256)  # measured on an H200

@@ -109,6 +109,10 @@ class Schedule:
         """Compute `parts` partial results along `axis` in a stage of their own."""
         return self._add("split_reduction", axis, parts=parts, **options)
 
+    def winograd(self, *tile: int, **options: Any) -> Schedule:
+        """Use fewer products, with a `tile` size for each sliding window. Options: `rows`, `panel`."""
+        return self._add("winograd", tile, **options)
+
     def fuse_reductions(self, enabled: bool = True) -> Schedule:
         """Run the stage's reductions over the same extents in one pass."""
         return self._add("fuse_reductions", enabled)
@@ -130,7 +134,7 @@ class Schedule:
         return self._add("partition", loop, **options)
 
     def prefetch(self, tensor: str, at: str, **options: Any) -> Schedule:
-        """Ask for what a later iteration of `at` touches in `tensor`. Options: `distance`, `ahead`."""
+        """Ask for what a later step of `at` touches in `tensor`. Options: `distance`, `ahead`, `spread`."""
         return self._add("prefetch", tensor, at=at, **options)
 
     def share(self, tensor: str, at: str, **options: Any) -> Schedule:

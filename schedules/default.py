@@ -14,6 +14,7 @@ from tilewright.schedules.directives import Directive, Pack, StageDirectives
 from tilewright.schedules.patterns import Pattern
 from tilewright.schedules.rewrites import with_rewrites
 from tilewright.schedules.sketch import Choices, Sketch
+from tilewright.schedules.winograd.sketch import with_default_loops, with_winograd
 
 
 def _keeping_narrow(directives: StageDirectives, pattern: Pattern) -> StageDirectives:
@@ -46,7 +47,7 @@ def _recording(sketch: Sketch, stage: Stage, graph: Graph) -> Sketch:
 def _ladder(stage: Stage, graph: Graph, target: Target) -> tuple[list[Sketch], StageDirectives]:
     """The sketches from the best one whose default choices fit, and the directives of those."""
     found = cpu.sketches(stage, graph, target) if isinstance(target, CpuTarget) else gpu.sketches(stage, graph, target)
-    sketches = [_recording(sketch, stage, graph) for sketch in found]
+    sketches = [_recording(sketch, stage, graph) for sketch in with_winograd(found, stage, graph, target)]
     for best, sketch in enumerate(sketches):
         if directives := sketch.directives(sketch.default):
             return sketches[best:], directives
@@ -72,6 +73,7 @@ def survey(graph: Graph, target: Target, given: StageDirectives) -> list[tuple[S
 
 
 def complete(graph: Graph, target: Target, given: StageDirectives) -> StageDirectives:
+    given = with_default_loops(graph, target, given)
     chosen = [directives for _, _, directives in _choose(graph, target, given)]
     return {name: listed for directives in [*reversed(chosen), given] for name, listed in directives.items()}
 

@@ -111,6 +111,18 @@ class SplitReduction(Directive):
 
 
 @dataclass(frozen=True)
+class Winograd(Directive):
+    """Compute `tile` outputs along each sliding window with fewer products. It comes first in its list.
+
+    The new stages keep tiles in groups of `rows`, and output channels in panels of `panel`, or all in one.
+    """
+
+    tile: tuple[int, ...]
+    rows: int = 1
+    panel: int = 0
+
+
+@dataclass(frozen=True)
 class FuseReductions(Directive):
     """The stage's reductions over the same extents run in one pass, through the loops of the first."""
 
@@ -145,12 +157,16 @@ class Partition(Directive):
 
 @dataclass(frozen=True)
 class Prefetch(Directive):
-    """Inside the loop `at`, ask for the part of `tensor` that `distance` more steps of `ahead` (or `at`) will reach."""
+    """Inside the loop `at`, ask for the part of `tensor` that `distance` more steps of `ahead` (or `at`) will reach.
+
+    The iterations of `spread`, a loop around `at` that reads the same part each time, each ask for a share of it.
+    """
 
     tensor: str
     at: str
     distance: int = 1
     ahead: str = ""
+    spread: str = ""
 
 
 @dataclass(frozen=True)
@@ -196,6 +212,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "pack": Pack,
     "accumulate": Accumulate,
     "split_reduction": SplitReduction,
+    "winograd": Winograd,
     "fuse_reductions": FuseReductions,
     "hoist_reductions": HoistReductions,
     "narrow_weights": NarrowWeights,

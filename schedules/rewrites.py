@@ -11,6 +11,7 @@ SETTLING = (
     | d.Inline
     | d.Innermost
     | d.SplitReduction
+    | d.Winograd
     | d.FuseReductions
     | d.HoistReductions
     | d.DotProduct

@@ -31,6 +31,7 @@ class Sketch:
     cost: float  # a rough time for `default`, comparable among the sketches of one target
     directives: Callable[[Choices], StageDirectives | None]  # None where the choices exceed the target's limits
     estimate: Callable[[Choices], float] | None = None  # `cost` for any choices, if the sketch can tell them apart
+    is_approximate: bool = False  # whether it needs precision="fast"
 
     def nearest(self, choices: Choices) -> Choices:
         """Choices that were made for another shape or release, moved to the nearest that this sketch offers."""

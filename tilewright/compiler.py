@@ -67,7 +67,13 @@ def compile_found(
     def build(directives: StageDirectives, origin: str) -> Kernel:
         return compile_program(program, target, directives, origin, precision, typical=typical)
 
-    return first_that_fits(found, build, program.name, lambda: tunable(program, target, precision, typical))
+    roots = functools.cache(lambda: tunable(program, target, precision, typical))
+    if precision == "fast" and found.entry is None:
+        # Where the licence goes unused, what was tuned without it beats the default.
+        exact = lookup.find(program, target, "exact", None)
+        if exact.entry and not any(sketches[0].is_approximate for _, sketches in roots()):
+            found = exact
+    return first_that_fits(found, build, program.name, roots)
 
 
 def graph_of(program: Program, target: Target, directives: StageDirectives, precision: str = "exact") -> Graph:

@@ -155,6 +155,9 @@ class _Builder:
         tile = [loop for loop in inner if loop.kind in ("unroll", "vector")]
         ahead = dict.fromkeys([*[loop.var for loop in inner if loop not in tile], *dict(self.stage.nested_axes)], ZERO)
         ahead[wanted.ahead.var] = wanted.ahead.var.index + wanted.distance
+        if (spread := wanted.spread) and (shares := spread.extent.constant):
+            step = ahead.get(wanted.at.var, wanted.at.var.index)
+            ahead[wanted.at.var] = (spread.var.index * wanted.at.extent + step) // shares
         hints: list[Node] = []
         for access in [*self.stage.reads, Read(self.stage.array, self.stage.at)]:
             # What is computed inside a loop is in the cache already.

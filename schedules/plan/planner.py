@@ -188,7 +188,10 @@ def _prefetching(plan: Plan, prefetch: d.Prefetch, arrays: dict[str, Array]) -> 
     at, ahead = _place_in(plan, prefetch.at).loop, plan.loops.find(prefetch.ahead or prefetch.at)
     if plan.loops.order.index(ahead) > plan.loops.order.index(at):
         raise ScheduleError(f"`ahead` is {at.name!r} or a loop around it, and {ahead.name!r} lies inside")
-    return Prefetching(arrays[prefetch.tensor], at, ahead, prefetch.distance)
+    spread = plan.loops.find(prefetch.spread) if prefetch.spread else None
+    if spread and plan.loops.order.index(spread) >= plan.loops.order.index(at):
+        raise ScheduleError(f"`spread` is a loop around {at.name!r}, and {spread.name!r} is not")
+    return Prefetching(arrays[prefetch.tensor], at, ahead, prefetch.distance, spread)
 
 
 def _place_in(host: Plan, name: str) -> Place:

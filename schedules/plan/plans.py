@@ -34,6 +34,7 @@ class Prefetching:
     at: Loop
     ahead: Loop
     distance: int
+    spread: Loop | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tests.fuzz.arrays import Guarded, random_values
 from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
+from tests.fuzz.windows import windowed_op, winograd_schedule
 from tilewright.codegen.in_place import copied_input
 from tilewright.codegen.lower import accumulation, storage
 from tilewright.compiler import compile_program, graph_of
@@ -47,6 +48,7 @@ class Case:
     seed: int = 0  # of the data and where it lies
     views: bool = False
     scheduler: str = "default"  # the stages came from random "directives", or from the choices of "sketches"
+    precision: str = "exact"
 
     @property
     def hardware(self):
@@ -98,18 +100,24 @@ def scaled_down(case):
         yield
 
 
-def draw_op(random, target, large=False):
+def draw_op(random, target, large=False, precision="exact"):
+    if precision == "fast" and random.randrange(4):
+        return Case(
+            *windowed_op(random), "", target, random.randrange(1000), random.randrange(8) == 7, precision="fast"
+        )
     longest = random.choice(LONGEST_SOURCES)
     while len((op := random_op(random, large))[0]) > longest:
         pass
-    return Case(*op, "", target, random.randrange(1000), random.randrange(8) == 7)
+    return Case(*op, "", target, random.randrange(1000), random.randrange(8) == 7, precision=precision)
 
 
 def draw_schedule(random, case):
     scheduler = random.choice(["default", "sketches", "directives", "directives", "directives"])
+    if case.precision == "fast":
+        scheduler = "winograd"
     if scheduler == "default":
         return case
-    draw = sketch_schedule if scheduler == "sketches" else directive_schedule
+    draw = {"sketches": sketch_schedule, "directives": directive_schedule, "winograd": winograd_schedule}[scheduler]
     program = traced(case)[0]
     try:
         graph_of(program, case.hardware, {})
@@ -128,7 +136,9 @@ def compiled(case, program):
     }
     while True:
         try:
-            return compile_program(program, case.hardware, directives, "fuzzer", cache=False), directives
+            return compile_program(
+                program, case.hardware, directives, "fuzzer", case.precision, cache=False
+            ), directives
         except ScheduleError as error:
             if case.scheduler != "directives" or not directives:
                 raise
@@ -152,7 +162,7 @@ def check(case, on_compiled=lambda: None):
     sizes = {var.name: case.sizes[var.name] for var in program.sizes}
     shapes = [[_extent(n, program, sizes) for n in array.shape] for array in program.outputs]
     try:
-        expected = evaluate_with_tolerances(program, inputs, sizes)
+        expected = evaluate_with_tolerances(program, inputs, sizes, case.precision)
     except tw.Error as error:
         if error.message.startswith("fuzzed: "):  # the sizes miss a requirement
             raise Invalid(str(error)) from None

@@ -83,7 +83,7 @@ def judge(case):
 def unscheduled(number, options):
     draws = random.Random(number)
     while True:
-        case = draw_op(draws, draws.choice(options.target), options.large)
+        case = draw_op(draws, draws.choice(options.target), options.large, options.precision)
         if re.search(options.using, case.source):
             return draws, case
 
@@ -144,6 +144,7 @@ def main():
     parser.add_argument("--target", nargs="+", default=["cpu"], help="each program takes one of these")
     parser.add_argument("--large", action="store_true", help="image-sized extents and long reductions")
     parser.add_argument("--using", default="", help="only programs whose source matches this regular expression")
+    parser.add_argument("--precision", choices=("exact", "fast"), default="exact", help="fast: mostly sliding windows")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="programs at once")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")

@@ -1,7 +1,9 @@
 """A seeded slice of the fuzzer, and the smallest programs that ever went wrong."""
 
+import contextlib
 import re
 from dataclasses import replace
+from random import Random
 
 import pytest
 from hypothesis import given, reject
@@ -13,6 +15,7 @@ from tests.fuzz.seeded import seeded
 from tests.support import need
 from tilewright.compiler import compile_program
 from tilewright.runtime.target_names import resolve_target
+from tilewright.schedules.directives import Winograd
 
 
 @pytest.mark.parametrize(
@@ -39,6 +42,17 @@ def test_random_programs(name, count, request):
             raise
 
     agrees_with_the_evaluator()
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_random_windows_through_winograd(count):
+    used = set()
+    for number in range(count):
+        draws = Random(number)
+        case = draw_schedule(draws, draw_op(draws, "cpu", precision="fast"))
+        with contextlib.suppress(Invalid):
+            used.update(type(each) for listed in check(case)[0].values() for each in listed)
+    assert Winograd in used
 
 
 def found(title, body, tensors, *stages, **rest):
