@@ -20,6 +20,7 @@ from tilewright.dsl.dtypes import (
     is_bfloat16,
     is_float,
     is_narrow_float,
+    value_range,
 )
 from tilewright.dsl.expr import Bitcast, Call, Cast
 from tilewright.dsl.nodes import Expr
@@ -65,6 +66,8 @@ class Legaliser:
             return Cast(single, FLOAT16) if self._converts_half else _narrow_to_half(single)
         if is_bfloat16(dtype):
             return _narrow_to_bfloat16(self._cast(_safe_to_round_twice(value), FLOAT32), dtype)
+        if self._cpu and (quantised := _quantised(value, dtype)):
+            return quantised
         return apply("ne", value, 0) if dtype == BOOL else Cast(value, dtype)
 
     def _call(self, op: str, *args: Expr) -> Expr:
@@ -217,6 +220,24 @@ def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     ratio = apply("div", a, b)
     quotient = choose(apply("eq", b, 0), ratio, choose(apply("ne", near, 0), whole, with_sign_of(zero, ratio)))
     return quotient, choose(wrong_side, apply("add", rest, b), choose(inexact, rest, with_sign_of(zero, b)))
+
+
+def _quantised(value: Expr, dtype: DType) -> Expr | None:
+    """`rint(x) + zero` as a narrow integer. One addition does the rounding, and leaves the result in the low bits."""
+    if value.dtype != FLOAT32 or dtype.kind not in "iu" or dtype.itemsize > 2:
+        return None
+    is_offset = isinstance(value, Call) and value.op == "add"
+    rounded, zero = (value.operands[0], _uniform(value.operands[1])) if is_offset else (value, 0.0)
+    if not isinstance(rounded, Call) or rounded.op != "rint" or zero is None or abs(zero) > 2**16 or zero % 1:
+        return None
+    (x,), (least, greatest) = rounded.args, value_range(dtype)
+    held = choose(apply("lt", like(x, least - zero), x), x, least - zero)
+    held = choose(apply("lt", held, greatest - zero), held, greatest - zero)
+    if least:  # NaN is to give 0
+        held = choose(apply("ne", x, x), -zero, held)
+    odd = int(zero) % 2  # it would send ties the other way
+    bits = Bitcast(apply("add", held, 1.5 * 2**23 + zero - odd), UINT32)
+    return Cast(apply("add", bits, 1) if odd else bits, dtype)
 
 
 def _round_to_odd(double: Expr) -> Expr:
