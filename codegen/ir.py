@@ -16,6 +16,7 @@ as uint8. After `legalise`, a `Call` is one of:
     exp expm1 log log1p tanh erf erfc sin cos atan2 rsqrt pow fmod    only those that the target's own library serves
     mma                    NVIDIA's mma.sync on a warp's fragments: 4 lanes of totals, then those of both operands
     dot_u8s8 ...           int32 totals plus the dot product of two words: those of `dsl.dots` that the target has
+    widen_s8 widen_u8      the two lowest bytes of an int32 as its two halves, on a CPU
     scale                  a * 2**b, for 16 lanes of float32 on AVX-512
 
 float16 and bfloat16 are only moved, selected and bitcast; float16 is also cast to and from float32. Nothing is cast to

@@ -7,7 +7,7 @@ import math
 
 from tilewright.codegen.ir import Module, apply, choose, constant_lanes, fold, like, map_bodies, map_values
 from tilewright.codegen.vector_math import FUNCTIONS, at_most, with_sign_of
-from tilewright.dsl.dots import DOTS, Field
+from tilewright.dsl.dots import DOTS, WIDENINGS, Field
 from tilewright.dsl.dtypes import (
     BOOL,
     FLOAT16,
@@ -81,6 +81,9 @@ class Legaliser:
             if op in ("lt", "le"):
                 args = tuple(Cast(arg, UINT8) for arg in args)
             return args[0] if op == "abs" else Call(_ON_BOOL.get(op, op), args)
+        if op in WIDENINGS and not self._cpu:
+            low, high = (_part_of_word(args[0], WIDENINGS[op], n) for n in range(2))
+            return apply("or", apply("shl", high, 16), apply("and", low, 0xFFFF))
         if op in DOTS:
             return Call(op, (like(args[0], 0), *args)) if op in self._dots else _spelled_out_dot(op, *args)
         if op == "add" and isinstance(dot := args[1], Call) and dot.op in DOTS and _uniform(dot.args[0]) == 0:
@@ -124,14 +127,16 @@ def _integer_call(op: str, *args: Expr) -> Expr:
     return Call(op, args)
 
 
-def _spelled_out_dot(op: str, left: Expr, right: Expr) -> Expr:
-    def part(word: Expr, field: Field, position: int) -> Expr:
-        if field.is_signed:
-            return apply("shr", apply("shl", word, 32 - field.bits * (position + 1)), 32 - field.bits)
-        return apply("and", apply("shr", word, field.bits * position), (1 << field.bits) - 1)
+def _part_of_word(word: Expr, field: Field, position: int) -> Expr:
+    if field.is_signed:
+        return apply("shr", apply("shl", word, 32 - field.bits * (position + 1)), 32 - field.bits)
+    return apply("and", apply("shr", word, field.bits * position), (1 << field.bits) - 1)
 
+
+def _spelled_out_dot(op: str, left: Expr, right: Expr) -> Expr:
     dot = DOTS[op]
-    products = [apply("mul", part(left, dot.left, n), part(right, dot.right, n)) for n in range(dot.terms)]
+    pairs = [(_part_of_word(left, dot.left, n), _part_of_word(right, dot.right, n)) for n in range(dot.terms)]
+    products = [apply("mul", *pair) for pair in pairs]
     return functools.reduce(lambda total, product: apply("add", total, product), products)
 
 

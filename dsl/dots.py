@@ -37,18 +37,21 @@ DOTS = {
     "dot_s8s8": Dot(4, _S8, _S8),
     "dot_u8u8": Dot(4, _U8, _U8),
     "dot_s16s16": Dot(2, _S16, _S16),
-    "dot_s16s8": Dot(2, _S16, _S8),  # the right word's upper half is unused, so it can be stored as int16
 }
+# These make a word of two 16-bit integers from the two lowest bytes of another, so that weights can stay bytes.
+WIDENINGS = {"widen_s8": _S8, "widen_u8": _U8}
 
 
-def evaluate_dot(op: str, left: Any, right: Any) -> Any:
-    """In NumPy."""
+def _part(word: Any, field: Field, position: int) -> Any:
+    narrow = np.dtype(f"{'i' if field.is_signed else 'u'}{field.bits // 8}")
+    return np.asarray(word >> field.bits * position).astype(narrow).astype(np.int64)
 
-    def part(word: Any, field: Field, position: int) -> Any:
-        narrow = np.dtype(f"{'i' if field.is_signed else 'u'}{field.bits // 8}")
-        return np.asarray(word >> field.bits * position).astype(narrow).astype(np.int64)
 
+def evaluate_on_words(op: str, *words: Any) -> Any:
+    """One of `DOTS` or `WIDENINGS`, in NumPy."""
+    if op in WIDENINGS:
+        low, high = (_part(words[0], WIDENINGS[op], n) for n in range(2))
+        return np.asarray(high << 16 | low & 0xFFFF).astype(np.int32)
     dot = DOTS[op]
-    return np.asarray(sum(part(left, dot.left, n) * part(right, dot.right, n) for n in range(dot.terms))).astype(
-        np.int32
-    )
+    total = sum(_part(words[0], dot.left, n) * _part(words[1], dot.right, n) for n in range(dot.terms))
+    return np.asarray(total).astype(np.int32)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.dsl.dots import DOTS, evaluate_dot
+from tilewright.dsl.dots import DOTS, WIDENINGS, evaluate_on_words
 from tilewright.dsl.dtypes import FLOAT16, DType, float_limits, is_float, is_integer, value_range
 
 Data: TypeAlias = Any  # a NumPy array or scalar
@@ -63,7 +63,7 @@ def operate(op: str, *args: Data) -> Data:
         return _integer_power(*args)
     if op in _TRANSCENDENTAL:
         return np.asarray(_TRANSCENDENTAL[op](*map(wide, args))).astype(args[0].dtype)
-    return evaluate_dot(op, *args) if op in DOTS else _PLAIN[op](*args)
+    return evaluate_on_words(op, *args) if op in DOTS or op in WIDENINGS else _PLAIN[op](*args)
 
 
 def convert(data: Data, dtype: DType) -> Data:

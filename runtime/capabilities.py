@@ -18,9 +18,8 @@ class MatrixUnit:
 MMA_SYNC = MatrixUnit(8, 4, 64)  # NVIDIA's, from compute capability 8.0 on
 
 
-# Bytes that are widened as they are loaded serve a whole tile, and halve the traffic: that counts as a little less.
-PMADDWD = {"dot_s16s16": 2, "dot_s16s8": 1.99, "dot_u8s7": 3}
-VNNI = {"dot_s16s16": 1, "dot_s16s8": 0.99, "dot_u8s8": 1}
+PMADDWD = {"dot_s16s16": 2, "dot_u8s7": 3}
+VNNI = {"dot_s16s16": 1, "dot_u8s8": 1}
 ARM_DOTPROD = {"dot_s8s8": 1, "dot_u8u8": 1}
 
 
@@ -38,7 +37,7 @@ class Capabilities:
     max_image_size: tuple[int, int] = (0, 0)
     matrix_unit: MatrixUnit | None = None
     # Those of `dsl.dots` that it has, each with the instructions that adding one to a total takes.
-    dot_products: Mapping[str, float] = field(default_factory=dict)
+    dot_products: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def work_groups(self) -> bool:

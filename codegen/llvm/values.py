@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.codegen.ir import Shuffle, Temp, constant_lanes, fold
-from tilewright.dsl.dots import DOTS
+from tilewright.dsl.dots import DOTS, WIDENINGS
 from tilewright.dsl.dtypes import (
     BOOL,
     FLOAT16,
@@ -196,6 +196,11 @@ class Builder:
             case "scale":
                 every_lane, current_rounding = Value(Type("i16"), "-1"), Value(I32, "4")
                 return self.call(kind, "llvm.x86.avx512.mask.scalef.ps.512", *args, first, every_lane, current_rounding)
+            case _ if op in WIDENINGS:
+                pairs = Type("i8", 2 * kind.lanes)
+                narrow = self.make(pairs, f"bitcast {self.convert('trunc', first, 'i16')} to {pairs}")
+                wide = self.convert("sext" if WIDENINGS[op].is_signed else "zext", narrow, "i16")
+                return self.make(kind, f"bitcast {wide} to {kind}")
             case _ if op in DOTS:
                 return self._add_dots(op, *args)
             case _ if op in _INTRINSICS:
@@ -224,9 +229,6 @@ class Builder:
         if op in _ARM_DOTS:
             name = f"llvm.aarch64.neon.{_ARM_DOTS[op]}.{kind.suffix}.{quads.suffix}"
             return self.call(kind, name, totals, *seen_as(quads, left, right))
-        if op == "dot_s16s8":
-            (narrow,) = seen_as(pairs.of("i8"), self.convert("trunc", right, "i16"))
-            (right,) = seen_as(kind, self.convert("sext", narrow, "i16"))
         if self.target.has_vnni:
             name = f"llvm.x86.avx512.vpdp{'busd' if op == 'dot_u8s8' else 'wssd'}.{32 * kind.lanes}"
             return self.call(kind, name, totals, left, right)

@@ -8,6 +8,7 @@ to the sum is taken off afterwards, with the bias. All of it wraps alike, so the
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from tilewright.codegen.rewrite.constants import fold_constants
 from tilewright.codegen.rewrite.words import words_stage
 from tilewright.dsl.analysis import factors_in, is_constant, main_read
 from tilewright.dsl.conditions import less
-from tilewright.dsl.dots import DOTS, Field
+from tilewright.dsl.dots import DOTS, WIDENINGS, Field
 from tilewright.dsl.dtypes import INT32
 from tilewright.dsl.editing import name_axes, simplify_stage, substitute_reduction
 from tilewright.dsl.errors import ScheduleError, blame, suggest
@@ -52,6 +53,7 @@ from tilewright.schedules.plan.packing import guarded_reads
 _NOTHING = const(0, INT32)
 # In vector instructions: a term as it is written, one part of a word, and a term of a factor's own sum.
 _PLAIN_TERM, _PART, _SUMMED_TERM = 3, 2, 3
+_SUBTRACTION = 0.1  # more for a part that takes arithmetic: enough to leave a zero point to the bias
 _SPELLED_OUT = {"dot_u8s8": 20, "dot_s16s16": 12}  # for a schedule that asks where the target has none that fits
 
 
@@ -85,7 +87,7 @@ def use_dot_products(graph: Graph, target: Target) -> Graph:
     return fold_constants(graph.with_stages(stages)) if chosen else graph
 
 
-def _choose(stage: Stage, graph: Graph, offered: Mapping[str, float]) -> _Form | None:
+def _choose(stage: Stage, graph: Graph, offered: Mapping[str, int]) -> _Form | None:
     asked = graph.rewrites.dot_products.get(stage.name)
     if asked is None:
         free = stage.name not in graph.rewrites.settled
@@ -117,8 +119,7 @@ def _forms(stage: Stage, ops: Collection[str]) -> Iterator[_Form]:
     for op in ops:
         dot = DOTS[op]
         for first, second in factors.both_ways():
-            left, right = _fitted(first, dot.left, terms), _fitted(second, dot.right, terms)
-            if left and right and (dot.left.bits == dot.right.bits or _is_known(second)):
+            for left, right in itertools.product(_fitted(first, dot.left, terms), _fitted(second, dot.right, terms)):
                 yield from (_Form(op, axis, left, right) for axis in reduction.axes if axis.var in walked)
 
 
@@ -126,15 +127,15 @@ def _is_known(value: Expr) -> bool:
     return all(map(is_constant, reads(value)))
 
 
-def _fitted(factor: Expr, field: Field, terms: Collection[Var]) -> _Operand | None:
-    if range_of(factor).within(field.least, field.greatest):
-        return _Operand(factor, factor, _NOTHING)
+def _fitted(factor: Expr, field: Field, terms: Collection[Var]) -> list[_Operand]:
+    """The ways to store it in `field`: as it is, or without its zero point and shifted as need be."""
+    found = [_Operand(factor, factor, _NOTHING)] if range_of(factor).within(field.least, field.greatest) else []
     stored, zero = _without_zero(factor, terms)
     least, greatest = range_of(stored)
-    if greatest - least > field.greatest - field.least:
-        return None
-    shift = const(max(field.least - least, 0) + min(field.greatest - greatest, 0), INT32)
-    return _Operand(factor, _sum(stored, shift), _sum(zero, shift))
+    if greatest - least <= field.greatest - field.least:
+        shift = const(max(field.least - least, 0) + min(field.greatest - greatest, 0), INT32)
+        found.append(_Operand(factor, _sum(stored, shift), _sum(zero, shift)))
+    return list(dict.fromkeys(found))
 
 
 def _without_zero(factor: Expr, terms: Collection[Var]) -> tuple[Expr, Expr]:
@@ -162,7 +163,7 @@ def _corrections(form: _Form) -> list[tuple[Expr, Expr]]:
     return [(zero, term) for zero, term in pairs if zero is not _NOTHING]
 
 
-def _cost(stage: Stage, form: _Form, offered: Mapping[str, float]) -> float:
+def _cost(stage: Stage, form: _Form, offered: Mapping[str, int]) -> float:
     """Instructions for each term as it is written, with its share of what has to be prepared in every call."""
     assert stage.reduction is not None
     axes, where = stage.axes + stage.reduce_axes, stage.reduction.where
@@ -177,7 +178,8 @@ def _cost(stage: Stage, form: _Form, offered: Mapping[str, float]) -> float:
             source = main_read(operand.stored)
             size = points(Axis(form.axis.var, extent) for extent in source.array.shape) if source else every
             repeats = count if _slides(operand.stored, form.axis.var) else 1
-            cost += _PART * min(share(operand.stored), size * repeats / every) * (1 + 1 / count)
+            each = _PART + _SUBTRACTION * sum(isinstance(node, Call) for node in walk(operand.stored))
+            cost += each * min(share(operand.stored), size * repeats / every) * (1 + 1 / count)
     for _, term in _corrections(form):
         if not _is_known(term) or not where.variables <= term.variables:
             cost += _SUMMED_TERM * share(term, where)
@@ -219,9 +221,13 @@ class _Rewriter:
     def _words(self, parts: Sequence[Expr], field: Field, axes: Sequence[Axis]) -> Expr:
         source = main_read(parts[0])
         name = self.names.fresh(f"{source.array.name if source else self.stage.name}_words")
-        stage, read = words_stage(name, parts, field.bits, axes, self.facts)
+        fits = [
+            op for op, byte in WIDENINGS.items() if all(range_of(x).within(byte.least, byte.greatest) for x in parts)
+        ]
+        stays_bytes = bool(fits) and field.bits > 8 and _is_known(parts[0])
+        stage, read = words_stage(name, parts, 8 if stays_bytes else field.bits, axes, self.facts)
         self.before.append(stage)
-        return read
+        return call(fits[0], read) if stays_bytes else read
 
     def _corrected(self, form: _Form) -> tuple[Expr, ...]:
         epilogue, (total,) = self.stage.epilogue, totals_of(self.reduction)

@@ -57,7 +57,7 @@ class Contraction:
         self.pattern, self.target, self.streamed, self.packed = pattern, target, streamed, packed
         self.costs = target.costs
         dot = pattern.analysis.dot
-        self.instructions = math.ceil(target.can.dot_products.get(dot.op, 1)) if dot else 1  # of one multiply-add
+        self.instructions = target.can.dot_products.get(dot.op, 1) if dot else 1  # of one multiply-add
         self.dims, self.vector, self.lanes = dims, vector, lane_count(pattern, target)
         self.phases = [dim for dim in dims if dim in pattern.phases and self._is_phase_of_pixels(dim)]
         plain = [dim for dim in dims if dim not in self.phases]

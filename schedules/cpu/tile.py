@@ -236,7 +236,8 @@ class _Tile:
             names = dict.fromkeys([*constants, *[name for name in self._packed() if name != weights or not panel]])
             packs = [Pack(name, layout=layout) for name in names]
             return [*packs, Pack(weights, panel, layout)] if panel else packs
-        narrow = of.packed.dtype.itemsize < 4 and bool(self.pattern.analysis.dot)
+        # Bytes are widened as a vector of them is loaded, but widening each broadcast would cost half as much again.
+        narrow = bool(self.pattern.analysis.dot) and of.packed.dtype.itemsize < 4 and not of.along_pixels
         return [Pack(name, panel if name == weights else "", layout, narrow=narrow) for name in self._packed()]
 
     def _packed(self) -> list[str]:

@@ -365,7 +365,7 @@ class Writer:
         if kind == "reduce":
             return self.own_reduction(axes, taps, over, dtype, depth)
         if kind == "sum" and self.chance(0.6):
-            term = self.product(axes, taps, "int32" if self.chance(0.2) else dtype)
+            term = self.product(axes, taps, "int32" if self.chance(0.1) else dtype)
         else:
             term = self.value([*axes, *taps], self.usual if kind.startswith("arg") else dtype, depth)
         where = f", where={function(taps, self.condition([*axes, *taps], 0))}" if self.chance(0.25) else ""
@@ -448,6 +448,10 @@ class Writer:
         )
 
     def body(self, axes, dtype):
+        if self.reductions_left and self.chance(0.12):  # too long a text to come up often by itself
+            self.reductions_left -= 1
+            taps = self.axes("r", self.pick([1, 1, 2]), TAPS, axes)
+            return f"tw.sum({function(taps, self.product(axes, taps, 'int32'))}, {extents(taps)}).astype({dtype!r})"
         if not (self.reductions_left and self.chance(0.45)):
             return self.value(axes, dtype, self.pick([0, 1, 1, 2, 2, 3]))
         total = self.reduction(axes, dtype, self.pick([0, 0, 1, 2]))

@@ -125,6 +125,7 @@ def test_every_bit_is_kept_on_arm(tmp_path):
     [
         ("u8 by s8", "x86-64-v2", r"pmaddwd.*%xmm"),
         ("u8 by s8", "x86-64-v3", r"vpmaddwd.*%ymm"),
+        ("u8 by u8", "x86-64-v3", r"vpmovzxbw.*%ymm"),
         ("seven bits", "x86-64-v3", r"vpmaddubsw.*%ymm"),
         ("s8 by s8", "x86-64-v3:vnni", r"\{vex\}\s+vpdpbusd.*%ymm"),
         ("u8 by s8", "x86-64-v4:vnni", r"vpdpbusd.*%zmm"),
