@@ -52,6 +52,15 @@ def need_tensor(name: str, given: Any) -> Tensor:
     return given
 
 
+def need_shape(name: str, given: Tensor | None, shape: Sequence[Size]) -> None:
+    """An optional tensor that is left out passes."""
+    if given is not None:
+        message = f"{name} has shape {given.shape}, but needs {tuple(shape)}"
+        tw.require(given.ndim == len(shape), message)
+        for own, wanted in zip(given.shape, shape, strict=True):
+            tw.require(own == wanted, message)
+
+
 def swapped(items: Sequence[Any], changes: dict[int, Any]) -> list[Any]:
     return [changes.get(d, item) for d, item in enumerate(items)]
 

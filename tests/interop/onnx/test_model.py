@@ -236,6 +236,7 @@ def test_every_attribute_of_every_opset_has_the_default_of_its_schema():
         "Softmax.axis",
         "LogSoftmax.axis",
         "GridSample.mode",
+        "RNN.activations",
     }
 
 

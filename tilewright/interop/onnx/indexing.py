@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import tilewright as tw
-from tilewright.dsl.dtypes import INT64, is_float
+from tilewright import ops
+from tilewright.dsl.dtypes import INT64, UINT64, is_float, working_dtype
 from tilewright.dsl.handles import Tensor
 from tilewright.interop.onnx.known import fixed_number
 from tilewright.interop.onnx.table import translates
 from tilewright.ops._attributes import Size, axis_number, whole
-from tilewright.ops._layouts import alike, swapped
+from tilewright.ops._layouts import Formula, alike, need_shape, swapped
 from tilewright.ops._numbers import zero_of
+from tilewright.ops._running import top_positions
 
 
 def _from_either_end(index: Any, size: Size) -> Any:
@@ -96,3 +99,77 @@ def _one_hot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1, ops
         return tw.where((_from_either_end(index, size) if from_end else index) == at[d], values[1], values[0])
 
     return tw.compute((*indices.shape[:d], size, *indices.shape[d:]), element)
+
+
+@translates("CumSum", known=("axis",))
+def _cumulative_sum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
+    (along,) = axis
+    return ops.cumsum(x, axis=along, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@translates("TopK", known=("k",), results=2)
+def _top(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+    (count,), d = k, axis_number("axis", axis, x.ndim)
+    positions = top_positions(x, count, d, bool(largest))
+    return alike(x, positions.shape, lambda *at: x[swapped(at, {d: positions[at]})]), positions.astype(INT64)
+
+
+_COMBINED = {"none": "set", "add": "add", "max": "max", "min": "min"}
+
+
+def _scattered_mean(x: Tensor, updates: Tensor, position: Formula) -> Any:
+    """Of each element and its updates. Each is divided before they are added, so that the sum cannot overflow."""
+    wide = working_dtype(x.dtype) if is_float(x.dtype) else UINT64 if x.dtype == UINT64 else INT64
+    counts = tw.scatter(x.shape, updates.shape, position, lambda *at: 1, init=1, outside="error").astype(wide)
+
+    def total(share: Formula) -> Tensor:
+        def term(*at: Any) -> Any:
+            return share(updates[at].astype(wide), counts[position(*at)])
+
+        return tw.scatter(x.shape, updates.shape, position, term, init=share(x.astype(wide), counts))
+
+    return total(operator.truediv) if is_float(wide) else total(operator.floordiv) + total(operator.mod) // counts
+
+
+def _scattered(x: Tensor, updates: Tensor, position: Formula, reduction: str, loaded: range, rows: range) -> Any:
+    """`position` loads its axes `loaded` from the indices, which vary along the axes `rows` of `updates`."""
+    if reduction == "mean":
+        return _scattered_mean(x, updates, position)
+    if reduction != "mul":
+        how = _COMBINED[reduction]
+        return tw.scatter(
+            x.shape, updates.shape, position, lambda *at: updates[at], combine=how, init=x, outside="error"
+        )
+
+    def element(*at: Any) -> Any:
+        """A scatter cannot multiply, so each element looks for its factors."""
+        before, after = at[: loaded.start], at[loaded.stop :]
+
+        def aims_here(*r: Any) -> Any:
+            target, here = position(*before, *r, *after), True
+            for d in loaded:
+                inside = (target[d] >= 0) & (target[d] < x.shape[d])
+                here = here & tw.checked(target[d] == at[d], inside, f"an index lies outside data of shape {x.shape}")
+            return here
+
+        covered = True
+        for i, size in zip((*before, *after), updates.shape[: rows.start] + updates.shape[rows.stop :], strict=True):
+            covered = covered & (i < size)
+        factors = tw.prod(lambda *r: updates[*before, *r, *after], [updates.shape[d] for d in rows], where=aims_here)
+        return tw.where(covered, x[at] * factors, x[at])
+
+    return alike(x, x.shape, element)
+
+
+@translates("ScatterElements", only={"reduction": (*_COMBINED, "mul", "mean")})
+def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Any:
+    need_shape("updates", updates, indices.shape)
+    d = axis_number("axis", axis, x.ndim)
+    return _scattered(x, updates, _element_named(x, indices, d), reduction, range(d, d + 1), range(d, d + 1))
+
+
+@translates("ScatterND", only={"reduction": (*_COMBINED, "mul", "mean")})
+def _scatter_slices(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Any:
+    shape, position = _slice_named(x, indices, 0)
+    need_shape("updates", updates, shape)
+    return _scattered(x, updates, position, reduction, range(indices.shape[-1]), range(indices.ndim - 1))

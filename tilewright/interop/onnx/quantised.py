@@ -19,7 +19,7 @@ from tilewright.interop.onnx.integers import Dequantised, Stored, along, centred
 from tilewright.interop.onnx.table import TRANSLATIONS, dtype_of, translates
 from tilewright.interop.onnx.windows import AUTO_PAD, at_most_three_axes, conv
 from tilewright.ops._attributes import axis_number
-from tilewright.ops._layouts import alike, swapped
+from tilewright.ops._layouts import alike, need_shape, swapped
 from tilewright.ops._numbers import stored
 from tilewright.ops._reductions import reduced
 
@@ -30,10 +30,7 @@ def _spread(x: Tensor, parameter: Tensor, axis: int, block_size: int) -> Tensor:
         return along(parameter, None, x.ndim)
     d = axis_number("axis", axis, x.ndim)
     wanted = swapped(x.shape, {d: (x.shape[d] + block_size - 1) // block_size}) if block_size > 0 else [x.shape[d]]
-    message = f"a scale or zero point has shape {parameter.shape}, but axis {axis} of {x.shape} needs {tuple(wanted)}"
-    tw.require(parameter.ndim == len(wanted), message)
-    for own, size in zip(parameter.shape, wanted, strict=True):
-        tw.require(own == size, message)
+    need_shape(f"a scale or zero point for axis {axis} of {x.shape}", parameter, wanted)
     if block_size > 0:
         return alike(x, x.shape, lambda *at: parameter[swapped(at, {d: at[d] // block_size})])
     return along(parameter, d, x.ndim)

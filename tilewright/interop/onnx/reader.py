@@ -20,6 +20,7 @@ from tilewright.interop.onnx import (  # noqa: F401  (they fill the table)
     elementwise,
     indexing,
     quantised,
+    recurrent,
     resize,
     rows,
     sampling,
