@@ -109,7 +109,10 @@ class _Covering(_Stage):
 
 @dataclass(frozen=True, eq=False)
 class Gather(_Covering):
-    """Its points are independent. Each of `at` is one axis or, after a phase split, `period * axis + phases`."""
+    """Its points are independent. Each of `at` is one axis or, after a phase split, `period * axis + phases`.
+
+    Only the result of Winograd's rewrite, which is always computed whole, has other indices.
+    """
 
     @cached_property
     def values(self) -> tuple[Expr, ...]:

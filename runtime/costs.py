@@ -30,15 +30,18 @@ class CpuCosts:
     odd_symbolic_tile: float = 1.05  # factor: real sizes are often small multiples of four
     # Winograd's transforms: a vector loaded or stored, or each lane of one that is not dense in memory.
     transform_access: float = 1.5
-    transform_lane: float = 1.5
-    transform_operations_per_cycle: float = 1.7
+    transform_lane: float = 2.0
+    unaligned_transform: float = 2.0  # factor, where the channels do not fill whole vectors
+    transform_operations_per_cycle: float = 2.0
+    exposed_memory: float = 1.3  # factor: a transform hides less of the tensors' traffic than a direct sum does
     l2_weight_byte: float = 0.008  # where the weights of two points do not fit L1
     streamed_byte: float = 0.2  # from the cache that the cores share
     memory_byte: float = 0.35
     shared_cache_bytes: int = 14 << 20  # that one kernel can count on
     exposed_stream: float = 0.25  # share of the shorter of products and prefetched weights that is not hidden
     assumed_threads: int = 4  # among which a few large tasks should divide evenly
-    winograd_margin: float = 1.25  # factor by which its estimate must beat that of the direct sum
+    winograd_doubt: float = 1.4  # factor on all but its products: that part is known least well
+    winograd_margin: float = 1.05  # factor by which its estimate must beat that of the direct sum
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ A `block` counts groups of `rows` tiles.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.dsl.analysis import motion
 from tilewright.dsl.expr import Axis
+from tilewright.dsl.formulas import Filtering, Matrix
 from tilewright.dsl.index import ONE
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.stages import Gather
@@ -51,7 +52,7 @@ class CpuBlocks:
             "input": ("block", "whole"),
             "prefetch": (0, 1),
         }
-        self._fixed_cycles = memory_cycles(pattern) + self._transform_cycles()
+        self._fixed_cycles = memory_cycles(pattern) * self.costs.exposed_memory + self._transform_cycles()
 
     def _count(self, axes: Sequence[Axis]) -> int:
         return max(points(axes, self.pattern.typical), 1)
@@ -59,26 +60,25 @@ class CpuBlocks:
     def _transform_cycles(self) -> float:
         of, costs, sliding = self.tiling, self.costs, self.tiling.sliding
 
-        def each(matrix: str, moved: int, is_dense: bool, extra: int) -> float:
-            access = costs.transform_access if is_dense else costs.transform_lane * self.lanes
-            arithmetic = transform_operations(of, matrix) + moved * extra
-            return (
-                arithmetic / costs.transform_operations_per_cycle
-                + moved * access
-                + self.points * costs.transform_access
-            )
+        def each(matrix: Callable[[Filtering], Matrix], moved: int, extra: int, length: int, is_dense: bool) -> float:
+            """For one tile: `moved` elements, with `extra` operations each, of all `length` channels."""
+            access = costs.transform_access * (costs.unaligned_transform if length % self.lanes else 1)
+            outer = access if is_dense else costs.transform_lane * min(self.lanes, length)
+            arithmetic = transform_operations([matrix(cut.matrices) for cut in of.cuts]) + moved * extra
+            cycles = arithmetic / costs.transform_operations_per_cycle + moved * outer + self.points * access
+            return cycles * self.shared * -(-length // self.lanes)
 
-        depth = self.shared * self.depths * -(-self.depth // self.lanes)
-        width = self.shared * self.others * -(-self.width // self.lanes)
         outputs, taps = math.prod(cut.tile for cut in of.cuts), math.prod(cut.taps for cut in of.cuts)
+        image, weights, epilogue = sliding.image, sliding.weights, sliding.stage.epilogue
         stores_densely = motion(self.pattern.store, of.channel.var).step is ONE
-        total = depth * each("input", self.points, is_dense(sliding.image, of.depth), operations(sliding.image))
-        total += width * each("output", outputs, stores_densely, operations(*sliding.stage.epilogue))
+        forward = each(lambda f: f.input, self.points, operations(image), self.depth, is_dense(image, of.depth))
+        back = each(lambda f: f.output, outputs, operations(*epilogue), self.width, stores_densely)
+        total = self.tiles * (self.depths * forward + self.others * back)
         if has_constant_weights(of):
-            return total * self.tiles
-        weights = each("weights", taps, is_dense(sliding.weights, of.channel), operations(sliding.weights))
-        written = self.points * self.target.vector_bytes * costs.streamed_byte
-        return total * self.tiles + width * self.depths * self.depth * (weights + written)
+            return total
+        filters = each(lambda f: f.weights, taps, operations(weights), self.width, is_dense(weights, of.channel))
+        written = self.points * self.shared * self.width * self.itemsize * costs.streamed_byte
+        return total + self.others * self.depths * self.depth * (filters + written)
 
     def best(self) -> Choices:
         every = [
@@ -125,7 +125,8 @@ class CpuBlocks:
         # What does not stay in the core's own cache is streamed again at each use.
         streamed = weights * (1 + (blocks - 1) * self._misses(weights + inputs + products))
         byte = costs.streamed_byte if weights * self.shared <= costs.shared_cache_bytes else costs.memory_byte
-        shorter, longer = sorted([self._product_cycles(vectors, rows), self.shared * streamed * byte])
+        multiplying = self._product_cycles(vectors, rows)
+        shorter, longer = sorted([multiplying, self.shared * streamed * byte])
         exposed = max(costs.exposed_stream, 1 / block) if choices["prefetch"] else 1
         missed = self._misses(inputs + products)
         far = inputs * max(missed * (panels + 1), is_whole * (1 + min(panels, costs.assumed_threads) / 2))
@@ -133,6 +134,7 @@ class CpuBlocks:
         near = weights + inputs * panels + 2 * products * panels
         cycles = longer + exposed * shorter + self._fixed_cycles
         cycles += self.shared * blocks * (far * costs.streamed_byte / 2 + near * costs.l2_byte)
+        cycles = multiplying + (cycles - multiplying) * costs.winograd_doubt
         if not is_worth_threads(self.pattern, cycles):
             return cycles
         tasks = self.shared * (panels if is_whole else 1)
@@ -167,7 +169,9 @@ class CpuBlocks:
 
     def _lanes(self, recipe: Recipe, outer: list[str], axis: Axis) -> str:
         """Inside `outer`, the loop over vectors along `axis`, which is returned; and in that, one tile."""
-        vector, lane = recipe.split(axis.var.name, self.lanes, "peel", "vector", "element")
+        # A masked tail would keep the tile out of registers.
+        lanes = min(self.lanes, axis.extent.constant or self.lanes)
+        vector, lane = recipe.split(axis.var.name, lanes, "shift", "vector", "element")
         recipe.reorder([*outer, vector, *point_names(self.tiling), lane])
         recipe.vectorize([lane])
         return vector

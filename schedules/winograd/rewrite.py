@@ -194,7 +194,7 @@ def _applied(matrix: Matrix, source: Gather, point: Var) -> Expr:
 
 
 def _combination(row: Sequence[Fraction], values: Sequence[Expr]) -> Expr:
-    """Terms that need no multiplication come first, so that each of the others is one multiply-add."""
+    """Terms that are simply added come first, so that the sum need not start with a negation."""
 
     def scaled(k: Fraction, value: Expr) -> Expr:
         return value if k == 1 else call("mul", value, const(float(k), value.dtype))

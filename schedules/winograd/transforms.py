@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from tilewright.dsl.expr import Axis
+from tilewright.dsl.formulas import Matrix
 from tilewright.dsl.stages import Gather
 from tilewright.schedules import directives as d
 from tilewright.schedules.recipe import Recipe
@@ -37,14 +39,12 @@ def in_registers(
     return found | {chain[-1].name: recipe.finish()}
 
 
-def transform_operations(tiling: Tiling, matrix: str) -> float:
-    """Multiply-adds to take one tile of one channel through the `input`, `weights` or `output` matrices."""
-    total, done, left = 0.0, 1, 1
-    matrices = [getattr(cut.matrices, matrix) for cut in tiling.cuts]
-    for each in matrices:
-        left *= len(each[0])
-    for each in matrices:
-        left //= len(each[0])
-        total += done * left * sum(max(sum(map(bool, row)) - 1, 1) for row in each)
-        done *= len(each)
+def transform_operations(matrices: Sequence[Matrix]) -> int:
+    """Additions and multiplications to take one tile of one channel through a matrix for each window."""
+    total, done, left = 0, 1, math.prod(len(matrix[0]) for matrix in matrices)
+    for matrix in matrices:
+        left //= len(matrix[0])
+        entries = [abs(k) for row in matrix for k in row if k]
+        total += done * left * (len(entries) - len(matrix) + sum(k != 1 for k in entries))
+        done *= len(matrix)
     return total
