@@ -74,12 +74,12 @@ class GpuCosts:
     matrix_column_read: float = 0.6
     # Winograd's transforms, as multiples of the transformed tensor's bytes, where the other one is dense or is not.
     dense_transform: float = 2.0
-    strided_transform: float = 6.0
-    launch_seconds: float = 5e-6
-    winograd_margin: float = 1.3  # factor by which its estimate must beat that of the direct sum
+    strided_transform: float = 4.0
+    launch_seconds: float = 1.2e-5
+    winograd_margin: float = 2.0  # factor by which its estimate must beat that of the direct sum, if not measured
 
 
-NVIDIA = GpuCosts(2.4e11, 3e10, 256)  # measured on an H200
+NVIDIA = GpuCosts(2.4e11, 3e10, 256, winograd_margin=1.2)  # measured on an H200
 # Not measured: a phone's nominal 128 lanes at 0.8 GHz in each of some eight units, which share 50 GB/s.
 OTHER_GPU = GpuCosts(1e11, 6e9, 256)
 # Not measured: a core that runs one work-group at a time, with eight operations for each byte of memory traffic.
