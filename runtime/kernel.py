@@ -76,7 +76,9 @@ class Kernel:
         self, /, *arrays: Any, out: Any = None, sizes: Mapping[str, int] | None = None, **named: Any
     ) -> Profile:
         """Make this call many times, and return a row for each stage. Printed, they are a table."""
-        return profile_calls(self, arrays, named, out, sizes, _PROFILE_SECONDS)
+        from tilewright.runtime.profiling import summarise
+
+        return summarise(time_steps(self, arrays, named, out, sizes, _PROFILE_SECONDS))
 
     @property
     def name(self) -> str:
@@ -177,22 +179,20 @@ def _new_runner(kernel: Kernel, timeline: Timeline | None) -> _Runner:
     return OpenClRunner(kernel._artifact, timeline)
 
 
-def profile_calls(
+def time_steps(
     kernel: Kernel, arrays: tuple[Any, ...], named: dict[str, Any], out: Any, sizes: Any, seconds: float
-) -> Profile:
+) -> Timeline:
     """The calls go through a runner of their own, so that the kernel's usual one never has to ask about timing."""
-    from tilewright.runtime.profiling import summarise
-
     try:
         if kernel._artifact.steps is None:
             raise Error("its file was saved by a release without the profiler; build it again to profile it")
         timeline, given = Timeline(), given_sizes(kernel._artifact.signature, sizes)
         runner = _new_runner(kernel, timeline)
         results = runner.call(arrays, named, out, given)
-        runs = timeline.sample(lambda: runner.call(arrays, named, results, given), seconds)
+        timeline.sample(lambda: runner.call(arrays, named, results, given), seconds)
     except Error as error:
         raise Error(f"{kernel.name}: {error.message}", error.where or user_line()) from None
-    return summarise(timeline.artifact, timeline.sizes, runs)
+    return timeline
 
 
 def prepare(kernel: Kernel) -> _Runner:

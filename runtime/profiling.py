@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.dsl.errors import Error
 from tilewright.dsl.index import evaluate_index
-from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.lines import place_of, without_folder
 from tilewright.runtime.roofline import copy_rate, fma_rate
 from tilewright.runtime.support import thread_count
 from tilewright.runtime.targets import Target
-from tilewright.runtime.timeline import Span
+from tilewright.runtime.timeline import Span, Timeline
 
 _MOST_LISTED = 4  # fused stages in a row of the table
 _FOOTPRINTS = [2**bits for bits in range(14, 29, 2)]  # bytes, at which the rate of copying is measured
@@ -90,10 +88,10 @@ def _nearest_limit(target: Target, operations: int | None, size: int, seconds: f
     return "arithmetic" if computing > moving else "memory", max(computing, moving) / seconds
 
 
-def summarise(artifact: Artifact, sizes: Sequence[int], runs: Sequence[Sequence[Span]]) -> Profile:
-    """A step takes the median of its times. A scatter's two steps make one row."""
-    steps, values = artifact.steps or (), dict(zip(artifact.signature.sizes, sizes, strict=True))
-    times = [statistics.median(end - start for start, end in spans) for spans in zip(*runs, strict=True)]
+def summarise(timeline: Timeline) -> Profile:
+    """A scatter's two steps make one row."""
+    artifact, runs, times = timeline.artifact, timeline.runs, timeline.seconds
+    steps, values = artifact.steps or (), dict(zip(artifact.signature.sizes, timeline.sizes, strict=True))
     total = sum(times)
     numbers: dict[str, list[int]] = {}
     for number, step in enumerate(steps):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import math
 import numbers
 import os
@@ -151,5 +152,7 @@ def tune(
     (result,) = run.results
     if settings.progress:
         print(result.summary(), file=sys.stderr)
+    elif result.advice and result.winner.origin:  # it would otherwise seem that there is nothing to gain
+        logging.getLogger("tilewright").warning("%s", result.summary())
     origin = result.winner.origin or f"tuned result {result.task.output}"
     return compile_program(program, result.task.target, result.winner.directives, origin, precision)

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import fcntl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tilewright.dsl.dtypes import is_float, restore_bfloat16
 from tilewright.dsl.errors import Error
-from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
+from tilewright.dsl.expr import can_fail
+from tilewright.dsl.reference import evaluate_with_tolerances
 from tilewright.dsl.stages import Stage, stages_as_written
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.memory import HostArray, aligned_copy, empty_aligned
+from tilewright.tuning.boxes import Boxes, work_of
 from tilewright.tuning.labels import expected_labels
+from tilewright.tuning.marking import MOST_WORK, Marker, SamplingMarker
 from tilewright.tuning.measure import INTEGER_LIMITS, Stopwatch, place, random_array, value_of
 from tilewright.tuning.problem import Problem
 
+_Result = TypeVar("_Result")
 _GUARD_BYTES = 256
 _GUARD_VALUE = 0xA5
 
 
-def _solve(program: Program, stages: Sequence[Stage], problem: Problem) -> list[HostArray]:
-    """The inputs, then the outputs, then their tolerances."""
+def _accepted(
+    program: Program, stages: Sequence[Stage], problem: Problem, attempt: Callable[[list[HostArray]], _Result]
+) -> _Result:
+    """What `attempt` gives for the first inputs that the op accepts."""
     # An example of zeros only says what shape to expect, and would let nearly any kernel pass.
     examples = {name: x for name, x in problem.examples.items() if x.size and np.any(x != x.flat[0])}
     examples = {**expected_labels(program, stages, problem.sizes), **examples}
@@ -37,12 +43,20 @@ def _solve(program: Program, stages: Sequence[Stage], problem: Problem) -> list[
             for position, array in enumerate(program.inputs)
         ]
         try:
-            outputs, tolerances = evaluate_with_tolerances(program, inputs, problem.sizes, problem.precision, stages)
+            return attempt(inputs)
         except Error as error:
             message = error.message
-        else:
-            return [*inputs, *outputs, *tolerances]
     raise Error(f"{message}. Give typical sizes, or example arrays, that {program.name} accepts")
+
+
+def _solve(program: Program, stages: Sequence[Stage], problem: Problem) -> list[HostArray]:
+    """The inputs, then the outputs, then their tolerances."""
+
+    def attempt(inputs: list[HostArray]) -> list[HostArray]:
+        outputs, tolerances = evaluate_with_tolerances(program, inputs, problem.sizes, problem.precision, stages)
+        return [*inputs, *outputs, *tolerances]
+
+    return _accepted(program, stages, problem, attempt)
 
 
 def _shared(program: Program, stages: Sequence[Stage], problem: Problem, folder: Path) -> list[HostArray]:
@@ -60,49 +74,66 @@ def _shared(program: Program, stages: Sequence[Stage], problem: Problem, folder:
 
 def _poison(want: HostArray) -> HostArray:
     """Wrong in every element, so that one left unwritten is noticed."""
-    return np.asarray(np.where(np.isnan(want), 77, np.nan) if is_float(want.dtype) else ~want, want.dtype)
+    if not is_float(want.dtype):
+        return np.asarray(~want)
+    return np.asarray(np.where(np.isnan(want), want.dtype.type(77), want.dtype.type(np.nan)))
+
+
+def _inputs_and_markers(
+    program: Program, stages: Sequence[Stage], problem: Problem, folder: Path | None
+) -> tuple[list[HostArray], Sequence[Marker]]:
+    if work_of(stages, problem.sizes) > MOST_WORK:
+        boxes = Boxes(program, stages, problem.sizes, problem.precision)
+
+        def attempt(inputs: list[HostArray]) -> tuple[list[HostArray], list[SamplingMarker]]:
+            return inputs, [SamplingMarker(output, boxes, inputs) for output in program.outputs]
+
+        inputs, markers = _accepted(program, stages, problem, attempt)
+        # Without a sample, nothing has shown that the op accepts these inputs.
+        if all(marker.has_sample for marker in markers) or not any(can_fail(*each.expressions) for each in stages):
+            return inputs, markers
+    arrays = _shared(program, stages, problem, folder) if folder else _solve(program, stages, problem)
+    first, count = len(program.inputs), len(program.outputs)
+    known = zip(program.outputs, arrays[first : first + count], arrays[first + count :], strict=True)
+    return arrays[:first], [Marker(output.name, values, tolerances) for output, values, tolerances in known]
 
 
 class Exam:
     def __init__(self, program: Program, problem: Problem, folder: Path | None, stages: Sequence[Stage] = ()) -> None:
         """`stages` are those of a part of an op, whose interface is `program`."""
         stages = stages or stages_as_written(program.outputs)
-        arrays = _shared(program, stages, problem, folder) if folder else _solve(program, stages, problem)
-        inputs, outputs = len(program.inputs), len(program.outputs)
-        self._names = [array.name for array in program.outputs]
-        self._inputs: list[Any] = [aligned_copy(array) for array in arrays[:inputs]]
-        self._wanted, self._tolerances = arrays[inputs : inputs + outputs], arrays[inputs + outputs :]
+        inputs, self._markers = _inputs_and_markers(program, stages, problem, folder)
+        self._inputs: list[Any] = [aligned_copy(array) for array in inputs]
         self._sizes = problem.sizes
-        self._poisons = [_poison(want) for want in self._wanted]
-        self._accepted = self._wanted.copy()
-        self._memory = [empty_aligned((want.nbytes + 2 * _GUARD_BYTES,), np.dtype("uint8")) for want in self._wanted]
+        sizes = [marker.accepted.nbytes + 2 * _GUARD_BYTES for marker in self._markers]
+        self._memory = [empty_aligned((size,), np.dtype("uint8")) for size in sizes]
         self._outputs: list[Any] = []
 
     def stopwatch(self, kernel: Kernel) -> Stopwatch:
         """All kernels work on the same memory, since its placement affects their speed."""
         if not self._outputs:
             self._inputs = [place(kernel, array) for array in self._inputs]
-            for memory, want in zip(self._memory, self._wanted, strict=True):
+            for memory, want in zip(self._memory, [marker.accepted for marker in self._markers], strict=True):
                 inside = memory[_GUARD_BYTES:-_GUARD_BYTES].view(want.dtype).reshape(want.shape)
                 self._outputs.append(place(kernel, inside))
         return Stopwatch(kernel, self._inputs, self._outputs, self._sizes)
 
+    def start_again(self) -> None:
+        for marker in self._markers:
+            marker.start_again()
+
     def mistake(self, kernel: Kernel) -> str | None:
         """Run `kernel` once, and say what is wrong with its results."""
         watch = self.stopwatch(kernel)
-        for memory, out, poison in zip(self._memory, self._outputs, self._poisons, strict=True):
+        results = list(zip(self._markers, self._memory, self._outputs, strict=True))
+        for marker, memory, out in results:
             memory[:_GUARD_BYTES] = memory[-_GUARD_BYTES:] = _GUARD_VALUE
+            poison = _poison(marker.accepted)
             np.copyto(out, poison) if isinstance(out, np.ndarray) else out.set(poison)
         watch.sample()
-        for position, (name, memory, out) in enumerate(zip(self._names, self._memory, self._outputs, strict=True)):
+        for marker, memory, out in results:
             if np.any(memory[:_GUARD_BYTES] != _GUARD_VALUE) or np.any(memory[-_GUARD_BYTES:] != _GUARD_VALUE):
-                return f"it wrote outside {name}"
-            got, want = out if isinstance(out, np.ndarray) else out.get(), self._wanted[position]
-            if np.array_equal(got, self._accepted[position]):  # many candidates sum in the same order
-                continue
-            wrong = mismatches(got, want, self._tolerances[position])
-            if wrong.any():
-                at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-                return f"{name}{list(at)} is {got[at]} instead of {want[at]}; {wrong.sum()} of {wrong.size} are wrong"
-            self._accepted[position] = got.copy()
+                return f"it wrote outside {marker.name}"
+            if found := marker.mistake(out if isinstance(out, np.ndarray) else out.get()):
+                return found
         return None

@@ -14,9 +14,9 @@ from tilewright.dsl.dtypes import DType, is_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.index import Index, Var, evaluate_index
 from tilewright.runtime.artifact import CpuCode
-from tilewright.runtime.kernel import Kernel, artifact_of, profile_calls
+from tilewright.runtime.kernel import Kernel, artifact_of, time_steps
 from tilewright.runtime.memory import HostArray, empty_aligned
-from tilewright.runtime.profiling import Profile
+from tilewright.runtime.profiling import Profile, summarise
 
 # Whole numbers may be indices. They are drawn below each of these limits in turn, until the op accepts them.
 INTEGER_LIMITS = (None, 4, 1)
@@ -81,7 +81,12 @@ class Stopwatch:
         return elapsed / batch
 
     def profile(self, seconds: float) -> Profile:
-        return profile_calls(self._kernel, tuple(self._inputs), {}, self._out, self._sizes, seconds)
+        return summarise(time_steps(self._kernel, tuple(self._inputs), {}, self._out, self._sizes, seconds))
+
+    def step_seconds(self) -> tuple[tuple[str, float], ...]:
+        """The stage and the time of each step, from as few calls as will do."""
+        timeline = time_steps(self._kernel, tuple(self._inputs), {}, self._out, self._sizes, _ENOUGH_SECONDS)
+        return tuple(zip([step.stage for step in timeline.artifact.steps or ()], timeline.seconds, strict=True))
 
     def samples(self, seconds: float) -> list[float]:
         """As many as fit into `seconds`. Always several: the first finds the threads asleep, and any may be held up."""

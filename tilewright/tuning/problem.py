@@ -55,6 +55,7 @@ class Job:
     to_beat: float = math.inf  # the best time so far: much slower entrants are dropped early
     compile_limit: float | None = None  # seconds; None for schedules that have to be waited for, however slow
     yardstick: Yardstick | None = None
+    profiles: bool = False  # whether the steps of its one entrant are timed too
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Outcome:
     compile_seconds: float = 0.0
     beside: float | None = None  # the yardstick's time, if `seconds` could not yet be scaled by it
     kernel: bytes | None = None  # only of those that may yet win
+    steps: tuple[tuple[str, float], ...] = ()  # the stage and the seconds of each, if the job asked
 
 
 def _is_plain(value: Any) -> bool:

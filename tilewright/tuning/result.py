@@ -47,7 +47,12 @@ class Result:
             was = self.before.outcome.seconds
             gain = f"{was / self.seconds:.2f}x faster than the {self.before.origin} ({format_seconds(was)})"
             verdict = f"{format_seconds(self.seconds)}, {gain}"
-        return f"{self.task.name}: {verdict}; {trials}"
+        return "; ".join(filter(None, [f"{self.task.name}: {verdict}", trials, self.advice]))
+
+    @property
+    def advice(self) -> str:
+        enough = self.task.enough
+        return f"the budget was too small to learn much, and about {enough:g} s would be enough" if enough else ""
 
     def as_json(self) -> dict[str, Any]:
         task = self.task
@@ -63,6 +68,7 @@ class Result:
             "improved": not self.winner.origin,
             "trials": task.counts.total(),
             "trials_by_status": dict(task.counts),
+            "budget_needed": task.enough,
             "trials_resumed": sum(unit.resumed for unit in task.units),
         }
 

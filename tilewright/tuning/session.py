@@ -32,6 +32,7 @@ _HEAT_CALLS = 16  # of each kernel
 _HURRY_SECONDS = 6.0
 _INTERRUPTED_SECONDS = 10.0
 _REPORTS_PER_TASK = 3
+_TRIALS_TO_START = 6
 
 
 class _Errand(NamedTuple):
@@ -56,6 +57,7 @@ class Session:
         # At first all workers but one wait for the reference, which leaves a core for this.
         self._chores = [load_libraries] if budget > 2 * _HURRY_SECONDS else []
         self._threads = ThreadPoolExecutor(len(site.stations))
+        self._budget = budget
         self.interrupted = False
 
     def run(self, deadline: float, compiles_after: int) -> list[Result]:
@@ -75,12 +77,23 @@ class Session:
         finally:
             self._stop()
             self._threads.shutdown(wait=False)
+        self._advise()
         for task in self._tasks:
             if task not in self._results and task.challengers() and task.counts:
                 self._progress.warn(
                     f"{task.name}: the final comparison did not end; tune again to use the stored trials"
                 )
         return [self._results.get(task) or result_of(task, self._site.hardware, []) for task in self._tasks]
+
+    def _advise(self) -> None:
+        """Work out what budget would have been enough, for each task that had too few trials."""
+        short = [task for task in self._tasks if task.trials_lacking and not self.interrupted]
+        lacking, done = sum(task.trials_lacking for task in short), sum(task.counts.total() for task in self._tasks)
+        spent = sum(unit.spent for _, unit in self._units())
+        # Where no trial ended, each would take at least what there was.
+        each = spent / done / len(self._site.stations) if spent and done else self._budget / max(done, 1)
+        for task in short:
+            task.enough = 10 * math.ceil((self._budget + 1.5 * lacking * each) / 10)
 
     def limits(self, footprint: int) -> tuple[float, float] | None:
         with contextlib.suppress(Aborted):
@@ -184,8 +197,10 @@ class Session:
 
         def urgency(pair: tuple[Task, Unit]) -> float:
             task, unit = pair
-            seconds = unit.best if unit.best < math.inf else unit.cost * seconds_per_cost
-            return task.calls * len(unit.members) * seconds / (unit.spent + typical * (unit.running + 0.5))
+            seconds = task.seconds_of(unit) or len(unit.members) * unit.cost * seconds_per_cost
+            # One or two trials of each stage of a network would improve none of them.
+            outlay = _TRIALS_TO_START if len(task.units) > _TRIALS_TO_START else 0.5
+            return task.calls * seconds / (unit.spent + typical * (unit.running + outlay))
 
         return urgency
 
@@ -202,12 +217,14 @@ class Session:
             (rival.directives,),
             TRIAL_SECONDS,
             yardstick=whole.job(rival.directives).yardstick if whole and candidate else None,
+            profiles=whole is None and rival is task.fallback,
         )
 
         def done(outcomes: list[Outcome], spent: float) -> None:
             (outcome,) = outcomes
             task.compile_seconds = outcome.compile_seconds or task.compile_seconds
             if outcome.status == "ok":
+                task.learn_profile(outcome.steps)
                 task.incumbents.append(rival._replace(outcome=outcome))
             elif outcome.status == "illegal" and rival.was_asked_for:
                 raise Error(outcome.message)

@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ _NEW_YARDSTICK = 0.5
 _NEIGHBOURS = 3
 _FINALISTS, _QUALIFIED = 4, 2
 _TRIALS_PER_HEAT = 30
+_TRIALS_TO_LEARN = 10
 _STAGE_GAIN = 0.97  # a stage that was timed alone leaves its starting point only for a gain that is more than noise
 
 
@@ -69,6 +70,7 @@ class Unit:
     members: dict[str, list[Sketch]]
     search: Search
     cost: float  # of one member, as the scheduler estimates it
+    profiled: float | None = None  # seconds, of all members as they run in the whole op
     trials: list[tuple[Pick, Outcome]] = field(default_factory=list)
     resumed: int = 0
     spent: float = 0.0
@@ -160,6 +162,7 @@ class Task:
         self._since_heat = 0
         self.fallback = self.unmeasured[0]  # what stays if nothing can be measured
         self.compile_seconds = 0.0  # of the whole op
+        self.enough: float | None = None  # a budget, if the one that it had was too small to learn from
 
     def _neighbours(self, output: Path | None) -> Iterator[Entry]:
         """The entries tuned for the most similar calls of the op."""
@@ -217,6 +220,36 @@ class Task:
                 own = next((s.directives(choices) for s in sketches if s.name == sketch_name), None)
                 merged.update(own or sketches[0].directives(sketches[0].default) or {})
         return merged
+
+    def learn_profile(self, steps: Sequence[tuple[str, float]]) -> None:
+        """A step that is no root, such as the copy of an operand, counts for the root that follows it."""
+        units = {name: unit for unit in self.units for name in unit.members}
+        pending = 0.0
+        for name, seconds in steps:
+            pending += seconds
+            if name in units:
+                units[name].profiled, pending = (units[name].profiled or 0.0) + pending, 0.0
+
+    def seconds_of(self, unit: Unit) -> float | None:
+        """What the unit now takes of a call, if anything is known."""
+        if unit.best == math.inf:
+            return unit.profiled
+        if unit.profiled is None:
+            return len(unit.members) * unit.best
+        return unit.profiled * unit.best / self.start_seconds(unit)
+
+    @property
+    def trials_lacking(self) -> int:
+        """How many more it would take to learn something of the stages that take half of the time."""
+        timed = any(unit.profiled for unit in self.units)
+        weights = [(unit.profiled or 0.0) if timed else unit.cost * len(unit.members) for unit in self.units]
+        left, lacking = sum(weights) / 2, 0
+        for weight, unit in sorted(zip(weights, self.units, strict=True), key=lambda pair: -pair[0]):
+            lacking += 0 if unit.exhausted else max(_TRIALS_TO_LEARN - len(unit.trials), 0)
+            left -= weight
+            if left <= 0:
+                break
+        return lacking
 
     def keep(self, trial: Trial) -> None:
         """Remember a trial of the whole op, if it is one of the best."""

@@ -129,6 +129,8 @@ class Worker:
             self._subject.yardstick = wanted.directives, kernel
 
     def check(self) -> None:
+        if len(self._kernels) > 1:  # a play-off starts with what the user has
+            self._exam.start_again()
         for position, kernel in list(self._kernels.items()):
             with self._attempt(position):
                 if mistake := self._exam.mistake(kernel):
@@ -164,6 +166,8 @@ class Worker:
         )
         for position, (seconds, beside) in zip(self._kernels, scores, strict=True):
             self._outcomes[position] = replace(self._outcomes[position], seconds=seconds, beside=beside)
+        if self._job.profiles and watches:
+            self._outcomes[0] = replace(self._outcomes[0], steps=watches[0].step_seconds())
         if is_play_off:  # a race may show only now, with every core free
             self.check()
 
