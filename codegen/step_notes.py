@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from tilewright.codegen.nest import Nest, arrays_in
-from tilewright.dsl.expr import Array, Axis, Cast, Read, Select, outermost_reductions, reductions, walk
+from tilewright.dsl.expr import OPEN, Array, Axis, Cast, Read, Select, outermost_reductions, reductions, walk
 from tilewright.dsl.index import ONE, ZERO, Index, minimum, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Graph, Scatter, Stage
@@ -60,7 +60,7 @@ def _fused(names: Sequence[str], declared: Mapping[str, Array], stored: Collecti
 
 def _is_countable(stage: Stage) -> bool:
     axes = [*stage.axes, *stage.reduce_axes, *stage.nested_axes]
-    return all(isinstance(extent, Index) and all(var.is_size for var in extent.variables) for _, extent in axes)
+    return all(extent is not OPEN and all(var.is_size for var in extent.variables) for _, extent in axes)
 
 
 def _points(axes: Iterable[Axis]) -> Index:

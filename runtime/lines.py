@@ -27,7 +27,7 @@ def with_lines(axes: str, lines: Mapping[str, str]) -> str:
     result = []
     for line in axes.splitlines():
         result.append(line)
-        name = re.fullmatch(r"stage (.*?)( \(\w+\))?", line)
+        name = re.fullmatch(r"stage (.*?)( \((scatter|scan).*\))?", line)
         if name and name[1] in lines:
             result.append(f"    written at: {lines[name[1]]}")
     return "\n".join(result) + "\n"

@@ -13,7 +13,7 @@ from tilewright.dsl.index import evaluate_index
 from tilewright.runtime.lines import place_of, without_folder
 from tilewright.runtime.roofline import copy_rate, fma_rate
 from tilewright.runtime.support import thread_count
-from tilewright.runtime.targets import Target
+from tilewright.runtime.targets import OpenClTarget, Target
 from tilewright.runtime.timeline import Span, Timeline
 
 _MOST_LISTED = 4  # fused stages in a row of the table
@@ -80,6 +80,8 @@ def _nearest_limit(target: Target, operations: int | None, size: int, seconds: f
     if not seconds or not (operations or size):
         return None, None
     footprint = max(each for each in _FOOTPRINTS if each <= max(size, _FOOTPRINTS[0]))
+    if isinstance(target, OpenClTarget) and target.is_gpu:  # a smaller copy would time little but its launch
+        footprint = _FOOTPRINTS[-1]
     try:
         computing = (operations or 0) / _fma_rate(target, thread_count())
         moving = size / _copy_rate(target, thread_count(), footprint)

@@ -91,6 +91,18 @@ def test_a_gradient_is_put_at_the_line_of_its_stage():
     assert "written at: folder/mine.py:" in axes
 
 
+def test_a_scan_and_an_extent_that_is_loaded():
+    @tw.op
+    def ragged(x, lengths):
+        running = tw.scan(x.shape, lambda prev, b, i: prev[b] + 2 * x[b, i], axis=1)
+        return running, tw.compute(24, lambda b: tw.sum(lambda r: x[b, r], lengths[b]))
+
+    lengths = np.arange(24, dtype=np.int32)
+    kernel = tw.compile(ragged, X, lengths)
+    assert [row.operations for row in kernel.profile(X, lengths)] == [2 * X.size, None]
+    assert kernel.source("axes").count("written at") == 2
+
+
 def test_what_cannot_be_profiled_says_why():
     with pytest.raises(tw.Error, match="without the profiler; build it again"):
         mirror("cpu").profile(X)

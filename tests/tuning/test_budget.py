@@ -1,0 +1,71 @@
+"""Where the budget goes, and what is said when it was too small."""
+
+import logging
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.codegen.pipeline import Work, run_passes
+from tilewright.declare import program_of
+from tilewright.runtime.target_names import resolve_target
+from tilewright.tuning.problem import Job, Outcome
+from tilewright.tuning.task import Task, Workload
+from tilewright.tuning.worker import Worker
+
+
+def task_of(op, *tensors):
+    return Task(Workload(program_of(op, *tensors)), resolve_target("cpu"), "exact", None, None, 0)
+
+
+@tw.op
+def two_products(x, first, second):
+    return tw.compute((16, 32), lambda i, j: tw.sum(lambda k: x[i, k] * first[k, j], 16), name="a"), x @ second
+
+
+def test_the_profile_of_the_whole_weighs_its_stages():
+    task = task_of(two_products, tw.spec((16, 16)), tw.spec((16, 32)), tw.spec((16, 48)))
+    worker = Worker("cpu", None)
+    worker.start(task.parcel, Job(None, (task.fallback.directives,), 0.001, profiles=True))
+    worker.compile(), worker.check(), worker.time()
+    assert {"a", "out1"} <= {name for name, seconds in worker.finish()[0].steps if seconds > 0}
+
+    first, second = task.units
+    task.learn_profile([("a", 9.0), ("second_packed", 1.0), ("out1", 2.0)])
+    assert [task.seconds_of(unit) for unit in task.units] == [9.0, 3.0]
+    for seconds in [4.0, 2.0] * 3:  # timed alone, with its arrays in the cache
+        first.record(first.search.propose(hurry=True).pick, Outcome("ok", seconds))
+    assert task.seconds_of(first) == 4.5 and not second.trials
+    assert task.trials_lacking == 4
+
+
+def test_a_budget_that_is_too_small_says_what_would_do(caplog, tmp_path):
+    with caplog.at_level(logging.WARNING, "tilewright"):
+        options = {"workers": 1, "output": tmp_path / "my.toml"}
+        tw.tune(ops.matmul, tw.spec((33, 17)), tw.spec((17, 40)), budget=0.01, options=options)
+    assert "the budget was too small to learn much, and about 10 s would be enough" in caplog.text
+
+
+@tw.op
+def resize(x, first, weights):
+    def tap(source, i):
+        return lambda r: weights[i, r] * source(tw.clip(first[i] + r, 0, 199))
+
+    rows = tw.compute((80, 200, 3), lambda i, j, k: tw.sum(tap(lambda at: x[at, j, k], i), 15), name="rows")
+    return tw.compute((80, 80, 3), lambda i, j, k: tw.sum(tap(lambda at: rows[i, at, k], j), 15))
+
+
+@pytest.mark.slow
+def test_few_draws_are_illegal():
+    tables = tw.const(np.arange(80, dtype=np.int32)), tw.const(np.ones((80, 15), np.float32))
+    task = task_of(resize, tw.spec((200, 200, 3), "uint8"), *tables)
+    drawn = refused = 0
+    for unit in task.units:
+        for candidate in filter(None, (unit.search.claim(unit.search.stranger()) for _ in range(20))):
+            drawn += 1
+            try:
+                run_passes(Work(task.program, task.target, candidate.directives), last="vectorise")
+            except tw.Error:
+                refused += 1
+    assert drawn >= 10 and refused <= drawn / 10
