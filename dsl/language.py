@@ -174,7 +174,7 @@ def scatter(
     if combine == "add" and not keeps_dtype or dtype is not None:
         gathered, result = accumulator(result, dtype)
     how = _COMBINE[combine]
-    if gathered == dtypes.BOOL:  # held as 0 or 1, of which a sum is the greatest
+    if gathered == dtypes.BOOL and not (is_tensor and how is last):  # held as 0 or 1, of which a sum is the greatest
         term, start = (Scalar(as_condition(each)) for each in (term, start))
         gathered, how = dtypes.UINT8, greatest if how is adding else how
     counted = TRUE if where is None else as_condition(where(*point))

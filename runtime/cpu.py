@@ -104,7 +104,8 @@ class _LoadedCode:
         self._addresses = [address_of(data) for data in self._constants]
         if timeline:
             self._times = np.zeros((len(artifact.steps or ()) + 2, 2), np.int64)
-            self._times[0] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value, time.CLOCK_MONOTONIC
+            clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p)
+            self._times[0] = clock.value or 0, time.CLOCK_MONOTONIC
             self._addresses.append(address_of(self._times))
 
     def _spans(self, left_out: Collection[int]) -> list[Span]:

@@ -143,3 +143,26 @@ def test_exported_c_takes_the_same_array_twice(tmp_path):
 
     assert call(cache, own) == 0 and (cache[3] == 1).all()
     assert call(cache, wider) == call(cache[0, 1:], own) == 4
+
+
+def test_exported_opencl_takes_the_same_buffer_twice(tmp_path, opencl):
+    kernel = tw.compile(remember, CACHE, ROW, POSITION, target=opencl)
+    library, program = shared_library(tmp_path, exported(tmp_path, kernel)), ctypes.c_void_p()
+    given = np.ones((4, 1024), np.float32), np.zeros(1024, np.float32), np.array(2, np.int32)
+    cache, row, position = (tw.to_device(each) for each in given)
+    context, device = (ctypes.c_void_p(each.int_ptr) for each in (cache.context, cache.queue.device))
+    assert library.remember_create(context, device, ctypes.byref(program)) == 0
+    handles = [cache.queue, *[each.base_data for each in (cache, row, position, cache)]]
+    assert library.remember(program, *[ctypes.c_void_p(each.int_ptr) for each in handles], ctypes.c_int64(4)) == 0
+    library.remember_release(program)
+    assert cache.get()[:, 9].tolist() == [1, 1, 0, 1]
+
+
+def test_a_mask_is_set_in_place(target):
+    @tw.op
+    def visit(seen, index):
+        return tw.scatter(seen.shape, 2, lambda r: index[r], lambda r: index[r] > 1, combine="set", init=seen)
+
+    seen, index = np.array([True, True, False, False]), np.int32([1, 3])
+    kernel, want = tw.compile(visit, seen, index, target=target), visit.reference(seen, index).tolist()
+    assert artifact_of(kernel).in_place and kernel(seen, index, out=seen).tolist() == want == [True, False, False, True]

@@ -62,7 +62,7 @@ def test_few_draws_are_illegal():
     task = task_of(resize, tw.spec((200, 200, 3), "uint8"), *tables)
     drawn = refused = 0
     for unit in task.units:
-        for candidate in filter(None, (unit.search.claim(unit.search.stranger()) for _ in range(20))):
+        for candidate in filter(None, (unit.search.claim(unit.search.stranger()) for _ in range(100))):
             drawn += 1
             try:
                 run_passes(Work(task.program, task.target, candidate.directives), last="vectorise")
