@@ -14,12 +14,13 @@ from tilewright.dsl.analysis import is_constant
 from tilewright.dsl.expr import Read, can_fail, walk
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
-from tilewright.runtime.targets import CpuTarget
+from tilewright.runtime.targets import CACHE_LINE, CpuTarget
 from tilewright.schedules.cpu.common import lane_count, load_cycles
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 
 LARGEST_BODY = 340  # multiply-adds in the unrolled body: it should fit the cache of decoded instructions
 _PANEL_USES = 24  # of each weight, from which unpacking a whole panel once beats unpacking in every tile
+_MANY_PLANES = 48
 
 
 class Shape(NamedTuple):
@@ -75,6 +76,9 @@ class Contraction:
         self.turned = self._axis_to_turn_inward()
         if self.turned is not None:
             self.load_stride = (streamed.static or ())[self.turned].stride(vector.var)
+        self._planes = self._axis_of_planes()
+        if vector in self.channels and self._planes is not None:
+            self.turned = self._planes
         self.unpacked = pattern.unpacked if pattern.unpacked and packed in walk(pattern.unpacked) else None
         self.unpacks_panels = bool(self.unpacked) and not self.along_pixels and size_of(self.pixels) >= _PANEL_USES
         self._unpacking = operations(self.unpacked) if self.unpacked and not self.unpacks_panels else 0
@@ -90,6 +94,21 @@ class Contraction:
         few = size_of(self.channels) < self.lanes and self.streamed.array is not self.packed.array
         few = few and self.streamed.static is not None
         return moving[0] if wanted and few and len(moving) == len(self.vector.axes) == 1 else None
+
+    def _axis_of_planes(self) -> int | None:
+        """That of an image's channels, if windows slide over many planes and feed many more.
+
+        Each term then lies in another cache line, unless the copy that pads the image also turns it channel-last.
+        """
+        if not self.deep or self.streamed.array is self.packed.array or self.streamed.static is None:
+            return None
+        depth = self.deep[-1]
+        moving = [axis for axis, index in enumerate(self.streamed.static) if depth.var in index.variables]
+        apart = (self.pattern.stride(self.streamed, depth) or 0) * self.streamed.dtype.itemsize >= CACHE_LINE
+        is_wide = min(depth.size, size_of(self.channels)) >= _MANY_PLANES
+        slides = any(self.pattern.overlaps(dim) for dim in self.pixels)
+        steps = [index.stride(dim.var) for index in self.streamed.static for dim in self.pixels + self.pattern.reducing]
+        return moving[0] if len(moving) == 1 and apart and is_wide and slides and None not in steps else None
 
     def _is_phase_of_pixels(self, dim: Dim) -> bool:
         """Rather than the channels within a group."""
@@ -172,6 +191,8 @@ class Contraction:
         versions = math.prod(map(len, cuts)) * self.body(shape)  # among equals, the least code
         if self._skips:
             total *= 1 + costs.tested_column * (shape.columns - 1)
+        if self.along_pixels and self._planes is not None:
+            total *= costs.many_planes
         others = [dim for dim in self.dims if dim not in (self.vector, self.row, self.column, *phases)]
         return total * size_of(others) * (1 + versions / costs.code_size)
 
