@@ -110,7 +110,7 @@ def _choose(stage: Stage, graph: Graph, offered: Mapping[str, int]) -> _Form | N
 
 def _forms(stage: Stage, ops: Collection[str]) -> Iterator[_Form]:
     reduction, factors = stage.reduction, factors_in(stage.reduction)
-    if not reduction or not factors or reduction.dtype != INT32:
+    if not isinstance(stage, Gather) or not reduction or not factors or reduction.dtype != INT32:
         return
     if can_fail(reduction) or reductions(*reduction.operands) or OPEN in dict(reduction.axes).values():
         return

@@ -23,6 +23,7 @@ from tilewright.dsl.index import Index, Var, fresh_var, maximum
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_index
 from tilewright.dsl.stages import Gather, plain_gather
+from tilewright.dsl.work import estimate, points
 from tilewright.schedules.plan.packing import guarded_reads
 
 
@@ -66,6 +67,8 @@ def _merged(word: Expr, index: Expr, moving: dict[Var, Index], facts: Facts) -> 
     if solved is None or reach is None:
         return None
     axis = Axis(fresh_var(next(iter(moving)).name), simplify_index(maximum(reach.hi - reach.lo + 1, 0), facts))
+    if estimate(axis.extent) > points(Axis(*each) for each in moving.items()):  # most of it would never be read
+        return None
     position = steps - reach.lo
     changed = substitute(word, {solved: solved.index + (axis.var.index - position) * steps.coefficient(solved)})
     changed = simplify(changed, facts)

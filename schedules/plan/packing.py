@@ -182,6 +182,8 @@ def pack_by_loops(
     unpacked = [each for each in factors or () if (codes := codes_in(each)) and codes.array is array]
     for operand in unpacked or loop_operands(stage, array, loaded=True, narrow=pack.narrow):
         used = [loop for loop in moving if loop.var in operand.variables]
+        if endless := next((loop for loop in used if loop.open), None):
+            raise ScheduleError(f"cannot copy {array.name} along {endless.name!r}, whose length depends on data")
         axes, values = fresh_axes([loop.axis for loop in used])
         copy = _copy_of(array, tuple(loop.extent for loop in used), operand, name)
         copies.append(plain_gather([copy], axes, [substitute(guarded_reads(operand), values)]))

@@ -97,3 +97,10 @@ def test_random_choices_of_each_sketch_are_right(name):
             np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4, err_msg=str(directives))
             checked += 1
     assert checked >= 4
+
+
+def test_a_deep_planar_window_reads_a_channel_last_copy():
+    x, w = normal(1, 50, 5, 6), normal(50, 64, 4, 4)
+    kernel = tw.compile(ops.deconv2d, x, tw.const(w), stride=2, padding=1)
+    assert re.search(r'pack = "x".*last = 1', kernel.source("schedule"))
+    np.testing.assert_allclose(kernel(x), ops.deconv2d.reference(x, w, stride=2, padding=1), atol=1e-4)
