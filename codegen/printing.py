@@ -226,6 +226,9 @@ def print_bounds(graph: Graph, plans: Sequence[Plan]) -> str:
         lines.append(f"stage {stage.name}: {where}")
         lines.append(f"    region: [{region}]")
         lines.append(f"    extent: [{', '.join(map(str, shape))}]")
+        if window and place and (fold := window.fold):
+            start += f", folded along dimension {fold.dim}"
+            lines.append(f"    slides: {fold.new} new in each iteration, from {place.loop.name} = {-fold.lead}")
         lines.append(f"    storage: {size} bytes of {stage.array.dtype}{start}, {kept}")
 
     filled = {plan.stage.array for plan in plans if isinstance(plan.stage, Scatter)}

@@ -97,6 +97,10 @@ class Schedule:
         """Compute what is needed of the stage inside `place`, a consumer's loop written as "stage.loop"."""
         return self._add("compute_at", place, **options)
 
+    def store_at(self, place: str) -> Schedule:
+        """Keep a sliding window of the stage at `place`, which lies just around the loop of its `compute_at`."""
+        return self._add("store_at", place)
+
     def pack(self, tensor: str, **options: Any) -> Schedule:
         """Read `tensor` through a copy. Options: `at`, `layout`, `last`, `narrow`, `image`."""
         return self._add("pack", tensor, **options)

@@ -80,6 +80,13 @@ class ComputeAt(Directive):
 
 
 @dataclass(frozen=True)
+class StoreAt(Directive):
+    """Keep the stage's rows across the iterations of its `compute_at` loop, each of which then adds only new ones."""
+
+    place: str  # "stage.loop", the loop just around that one; or "stage", if there is none
+
+
+@dataclass(frozen=True)
 class Pack(Directive):
     """Read `tensor` through a copy, made inside the loop `at` or else before the stage.
 
@@ -209,6 +216,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "inline": Inline,
     "innermost": Innermost,
     "compute_at": ComputeAt,
+    "store_at": StoreAt,
     "pack": Pack,
     "accumulate": Accumulate,
     "split_reduction": SplitReduction,

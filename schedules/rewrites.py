@@ -8,6 +8,7 @@ from tilewright.schedules import directives as d
 # These say what a stage is or where it runs. The others shape its loops.
 SETTLING = (
     d.ComputeAt
+    | d.StoreAt
     | d.Inline
     | d.Innermost
     | d.SplitReduction

@@ -23,10 +23,14 @@ def plan_graph(graph: Graph, directives: d.StageDirectives, target: Target) -> t
         stage, place = pending.pop()
         is_fill = stage.name in planner.plans
         given = None if is_fill else directives.get(stage.name)
-        plan = planner.open(stage, place, next((each for each in given or () if isinstance(each, d.ComputeAt)), None))
+        placing = next((each for each in given or () if isinstance(each, d.ComputeAt)), None)
+        storing = next((each for each in given or () if isinstance(each, d.StoreAt)), None)
+        plan = planner.open(stage, place, placing, storing)
         shaping = tuple(each for each in given or () if not isinstance(each, SETTLING))
         if not shaping and given != ():
-            shaping = plain_loops(graph, target, _over_its_region(plan), plan.place is not None)
+            # Folded rows do not follow each other in memory.
+            seen = replace(graph, dense=False) if plan.place and plan.place.early else graph
+            shaping = plain_loops(seen, target, _over_its_region(plan), plan.place is not None)
             if not is_fill and (shaping or given is None):
                 used[stage.name] = (*(given or ()), *shaping)
         if isinstance(stage, Scatter):

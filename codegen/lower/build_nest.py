@@ -11,6 +11,7 @@ from tilewright.codegen.lower.accumulation import Accumulation
 from tilewright.codegen.lower.loaded import hint_loaded
 from tilewright.codegen.lower.states import States
 from tilewright.codegen.lower.transposed_steps import transposable_block, transposed_steps
+from tilewright.codegen.lower.warm_up import with_warm_up
 from tilewright.codegen.nest import Assign, Barrier, Declare, Hint, Nest, Node, Repeat, Update, When, guarded
 from tilewright.dsl.analysis import Role
 from tilewright.dsl.bounds import span
@@ -30,7 +31,7 @@ from tilewright.dsl.expr import (
 )
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.handles import in_range
-from tilewright.dsl.index import ZERO, Index, minimum, substitute_index
+from tilewright.dsl.index import ZERO, minimum, substitute_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import restrict
 from tilewright.dsl.stages import Gather, Scan, Scatter, totals_of
@@ -124,17 +125,19 @@ class _Builder:
             peel = tuple(guard.cond for guard in self.plan.loops.guards if guard.peel in counters and versioned)
             start, length = last.block or (ZERO, None)
             stop = last.extent if length is None else minimum(start + length, last.extent)
+            early = [(each.plan, each.build()) for each in self._placed_at(last, early=True) if hosts]
             marks = self.vector_lanes, partition, peel, TRUE, last.open
             body = (
                 *(self._kept(last) if hosts else ()),
-                Repeat(last.var, last.extent, last.kind, body, start, stop, *marks),
+                *with_warm_up(Repeat(last.var, last.extent, last.kind, body, start, stop, *marks), early),
             )
             for loop in reversed(around):
                 body = (Repeat(loop.var, loop.extent, loop.kind, body, ZERO, loop.extent, self.vector_lanes),)
         return guarded(all_of(guard.cond for guard in pending), body)
 
-    def _placed_at(self, loop: Loop) -> list[_Builder]:
-        return [builder for each, builder in self.hosted.items() if each.place and each.place.loop.var is loop.var]
+    def _placed_at(self, loop: Loop, early: bool = False) -> list[_Builder]:
+        places = [(builder, each.place) for each, builder in self.hosted.items() if each.place]
+        return [builder for builder, place in places if place.loop.var is loop.var and bool(place.early) == early]
 
     def _kept(self, loop: Loop) -> Nest:
         """The states of the scans that resume in each iteration of `loop`."""
@@ -175,8 +178,7 @@ class _Builder:
         plan = self.stored.get(node.array) if isinstance(node, Read) else None
         if not isinstance(node, Read) or plan is None or plan.window is None:
             return node
-        pairs = zip(node.indices, plan.window.origin, strict=True)
-        return Read(plan.storage[node.array], tuple(i - start if isinstance(i, Index) else i for i, start in pairs))
+        return Read(plan.storage[node.array], plan.stored_at(node.indices, self.plan))
 
     def evaluate(self, values: Sequence[Expr], use: Callable[..., Nest], around: Sequence[Loop] | None = None) -> Nest:
         """`use(*values)`, after loops for the reductions in them. By default, all the stage's loops are `around`."""

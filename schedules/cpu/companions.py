@@ -2,54 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
+from tilewright.dsl.bounds import span
 from tilewright.dsl.expr import Array, Read
 from tilewright.dsl.index import Index, Var
-from tilewright.dsl.stages import Gather, Stage
+from tilewright.dsl.stages import Gather, Graph, Stage
 from tilewright.schedules.patterns import Dim, Pattern, size_of
-from tilewright.schedules.plan.regions import Use, touched
+from tilewright.schedules.plan.sliding import unclamped
 
-_WIDEST_HALO = 8
+_WIDEST_REACH = 64
 _MOST = 24  # each one adds to the halo of those before it
 
 
+class Track(NamedTuple):
+    """How an axis of a producer moves with a dim of the host. Lengths are in points of that dim."""
+
+    var: Var
+    rate: Fraction = Fraction(1)  # steps of `var` for each of the dim
+    reach: Fraction = Fraction(0)  # what one step of its consumers reads beyond its own share
+    halo: Fraction = Fraction(0)  # the same, summed along the way to the host
+
+
+class Companion(NamedTuple):
+    stage: Stage
+    rows: Track
+    columns: Track | None  # along the host's lanes, unless tiles of those would repeat all of its work
+
+
 class Companions(NamedTuple):
-    stages: list[Stage]
+    members: list[Companion]  # consumers first
     depth: int  # they are computed inside this many of the host's outer dims
-    halo: int  # rows that neighbouring strips both need
 
 
-def find_companions(pattern: Pattern, outer: Sequence[Dim]) -> Companions:
+def find_companions(pattern: Pattern, outer: Sequence[Dim], major: Dim | None) -> Companions:
     """As many as possible, as deep as possible; but not so shallow that threads go without work."""
-    options = [_at_depth(pattern, outer[:depth]) for depth in range(len(outer), 0, -1)]
+    options = [_at_depth(pattern, outer[:depth], major) for depth in range(len(outer), 0, -1)]
     usable = [each for each in options if each.depth == len(outer) or size_of(outer[: each.depth]) >= 8]
-    return max(usable, key=lambda each: len(each.stages), default=Companions([], 0, 0))
+    return max(usable, key=lambda each: len(each.members), default=Companions([], 0))
 
 
-def _at_depth(pattern: Pattern, dims: Sequence[Dim]) -> Companions:
+def _at_depth(pattern: Pattern, dims: Sequence[Dim], major: Dim | None) -> Companions:
     graph, host = pattern.graph, pattern.stage
-    followers: dict[Array, list[Var]] = {host.array: [dim.var for dim in dims]}  # the axes that move with `dims`
-    halos = {host.array: 0}
-    found: list[Stage] = []
+    tracks = [{host.array: Track(dim.var)} for dim in dims]
+    columns = {host.array: Track(major.var)} if major else {}
+    found: list[Companion] = []
     pending = list(host.producers)
     while pending and len(found) < _MOST:
         stage = graph.stage_of.get(pending.pop(0))
-        if not stage or stage.array in followers or graph.is_result(stage) or stage.name in graph.pinned:
+        if not stage or stage.array in tracks[0] or graph.is_result(stage) or stage.name in graph.pinned:
             continue
-        consumers = graph.consumers[stage.array]
         if not isinstance(stage, Gather) or len(stage.arrays) > 1:
             continue
-        if any(consumer.array not in followers for consumer in consumers) or _reuses(stage, pattern):
+        own = [track for known in tracks if (track := _follow(stage, known, graph))]
+        if len(own) < len(dims) or any(track.reach for track in own[:-1]) or _reuses(stage, pattern):
             continue
-        followed = _follow(stage, consumers, followers, pattern)
-        if followed:
-            followers[stage.array] = followed[0]
-            halos[stage.array] = followed[1] + max(halos[consumer.array] for consumer in consumers)
-            found.append(stage)
-            pending += stage.producers
-    return Companions(found, len(dims), max(halos.values()))
+        for known, track in zip(tracks, own, strict=True):
+            known[stage.array] = track
+        if across := _follow(stage, columns, graph):
+            columns[stage.array] = across
+        found.append(Companion(stage, own[-1], across))
+        pending += stage.producers
+    return Companions(found, len(dims))
 
 
 def _reuses(stage: Stage, host: Pattern) -> bool:
@@ -59,44 +75,50 @@ def _reuses(stage: Stage, host: Pattern) -> bool:
     return bool(reuse) and (min(reuse) >= 8 or max(reuse) > 1 and size_of(own.reducing) > 32)
 
 
-def _follow(
-    stage: Stage, consumers: Sequence[Stage], followers: dict[Array, list[Var]], host: Pattern
-) -> tuple[list[Var], int] | None:
-    """The stage's axes that move with those of its consumers, and the halo along the last; None if work repeats."""
-    uses = [(c, read) for c in consumers for read in c.reads if read.array is stage.array]
-    moving: list[Var] = []
-    halo = 0
-    for position in range(len(followers[consumers[0].array])):
-        places: set[int] = set()
-        ends: list[int] = []
-        for consumer, read in uses:
-            var = followers[consumer.array][position]
-            moved = _moved_by(read, var, consumer, host)
+def _follow(stage: Stage, known: Mapping[Array, Track], graph: Graph) -> Track | None:
+    """From the tracks of the stage's consumers; None if one has none, or if work would repeat."""
+    consumers = graph.consumers[stage.array]
+    if any(consumer.array not in known for consumer in consumers):
+        return None
+    ways: set[tuple[int, Fraction]] = set()
+    ends: list[int] = []
+    for consumer in consumers:
+        track = known[consumer.array]
+        for read in [read for read in consumer.reads if read.array is stage.array]:
+            moved = _moved_by(read, track.var, consumer, graph)
             if moved is None:
                 return None
-            places.add(moved[0])
-            ends += moved[1:]
-        at = stage.at[places.pop()]
-        reach = max(ends) - min(ends)
-        is_last = position + 1 == len(followers[consumers[0].array])
-        if places or reach > (_WIDEST_HALO if is_last else 0) or not isinstance(at, Index) or not at.terms:
-            return None
-        major = max(at.terms, key=lambda term: term[1])[0]
-        assert isinstance(major, Var)
-        moving.append(major)
-        halo = reach
-    return moving, halo
+            ways.add((moved.dim, moved.step * track.rate))
+            ends += [moved.first, moved.last - moved.step + 1]
+    if len(ways) != 1:
+        return None
+    ((dim, pace),) = ways
+    at, beyond = stage.at[dim], max(max(ends) - min(ends), 0)
+    if beyond > _WIDEST_REACH or not isinstance(at, Index) or not at.terms:
+        return None
+    major, period = max(at.terms, key=lambda term: term[1])
+    assert isinstance(major, Var)
+    return Track(major, pace / period, beyond / pace, beyond / pace + max(known[each.array].halo for each in consumers))
 
 
-def _moved_by(read: Read, var: Var, consumer: Stage, host: Pattern) -> tuple[int, int, int] | None:
-    """The one dimension that `var` walks forward through, and how far one value of it reaches beyond its own step."""
+class _Move(NamedTuple):
+    dim: int
+    step: int
+    first: int
+    last: int
+
+
+def _moved_by(read: Read, var: Var, consumer: Stage, graph: Graph) -> _Move | None:
+    """The one dimension that `var` walks forward through, and what is read of it where `var` is zero."""
     dims = [dim for dim, index in enumerate(read.indices) if var in index.variables]
     index = read.indices[dims[0]] if len(dims) == 1 else None
-    step = index.stride(var) if isinstance(index, Index) else None
+    if not isinstance(index, Index):
+        return None
+    index = unclamped(index)
+    step = index.stride(var)
     if step is None or step <= 0:
         return None
     others = dict([*consumer.axes, *consumer.reduce_axes, *consumer.nested_axes])
-    del others[var]
-    region = touched([Use(read, others)], dims[0], host.graph.facts)
-    lo, hi = [(end - var.index * step).constant for end in region] if region else (None, None)
-    return None if lo is None or hi is None else (dims[0], lo, hi - step + 1)
+    region = span(index - var.index * step, others, graph.facts)
+    first, last = [end.constant for end in region] if region else (None, None)
+    return None if first is None or last is None else _Move(dims[0], step, first, last)

@@ -6,9 +6,12 @@ This module says which choices there are and picks the defaults; `stream_loops` 
     rows        of the dim around it, unrolled
     interleave  whether the inner dims are interleaved at the store, or share the lanes
     phases      whether outer phases are unrolled
+    planes      whether planes that read the same data are unrolled
     taps        how many reduction axes are unrolled
     partition   whether borders run apart from the interior
     strip       rows for which producers are computed at a time
+    columns     of those rows, or 0 for all
+    producerN   where each is computed, consumers first: see `placing`
     tasks       for the threads, at least
     prefetch    bytes ahead
 """
@@ -19,18 +22,22 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.dsl.expr import Read, Select
+from tilewright.dsl.work import operations
 from tilewright.runtime.targets import CpuTarget
-from tilewright.schedules.cpu.common import BYTES_PER_CYCLE, ENOUGH_TASKS
+from tilewright.schedules.cpu.common import BYTES_PER_CYCLE, ENOUGH_TASKS, memory_cycles
+from tilewright.schedules.cpu.placing import COLUMNS, STRIPS, can_tile_columns, ways_to_place
 from tilewright.schedules.cpu.stream_loops import stream_directives
 from tilewright.schedules.cpu.sweep import Sweep
 from tilewright.schedules.patterns import Pattern, size_of
 from tilewright.schedules.sketch import Sketch
 
+_LONG_BODY = 40  # operations
+
 
 class _Offer(NamedTuple):
     applies: object
-    values: tuple[int, ...]
-    plainest: int
+    values: tuple[int | str, ...]
+    plainest: int | str
 
 
 def stream_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> Sketch:
@@ -46,14 +53,23 @@ def _offers(sweep: Sweep) -> dict[str, _Offer]:
     pattern, body = sweep.pattern, sweep.stage.expressions[0]
     is_copy = isinstance(body, Read) or isinstance(body, Select) and isinstance(body.then, Read)
     interleaves = any(dim in pattern.phases for dim in sweep.inner) and not is_copy
+    members, slides, strip, columns = sweep.placement
     return {
         "vectors": _Offer(sweep.major, (1, 2, 3, 4, 6, 8), 1),
         "interleave": _Offer(sweep.inner, (0, 1), int(interleaves)),
         "phases": _Offer(len(sweep.plain) < len(sweep.outer), (0, 1), 1),
+        "planes": _Offer(sweep.planes, (0, 1), 1),
         "rows": _Offer(sweep.plain, (1, 2, 3, 4, 5, 7, 8, 16), 1),
         "taps": _Offer(pattern.reducing, tuple(range(len(pattern.reducing) + 1)), len(pattern.reducing)),
         "partition": _Offer(pattern.analysis.tested, (0, 1), 1),
-        "strip": _Offer(sweep.host, (1, 2, 4, 8, 16, 32, 64), _strip(sweep)),
+        "strip": _Offer(sweep.host, STRIPS, strip),
+        "columns": _Offer(
+            sweep.placement.overlaps and sweep.major and can_tile_columns(members, sweep.major), COLUMNS, columns
+        ),
+        **{
+            f"producer{number}": _Offer(True, ways_to_place(pattern, each), "slide" if slides else "tile")
+            for number, each in enumerate(members)
+        },
         "tasks": _Offer(sweep.parallel, (1, 4, ENOUGH_TASKS, 256), ENOUGH_TASKS),
         "prefetch": _Offer(sweep.parallel, (0, 512, 2048, 8192), _prefetch_distance(sweep)),
     }
@@ -78,29 +94,21 @@ def _wishes(sweep: Sweep) -> list[dict[str, int]]:
     ):  # all of it in one step
         wishes.append({"vectors": next(count for count in (2, 3, 4, 6, 8) if count >= row)})
     elif major and (row >= 4 or not row and not pattern.analysis.tested) and not sweep.inner:
-        wishes.append({"vectors": 4 if taps == 1 and not pattern.phases else 2})
+        # A long body keeps the core busy by itself, and a pipeline has many of them to compile.
+        is_long = (sweep.host or sweep.inside_another) and operations(*sweep.stage.expressions) > _LONG_BODY
+        wishes.append({"vectors": 1 if is_long else 4 if taps == 1 and not pattern.phases else 2})
+    wishes += [{"vectors": 2}] if sweep.planes and row >= 4 and not sweep.inner else []
     wishes += [{}, {"phases": 0}]
     for count in reversed(range(len(pattern.reducing))):  # rolled loops need several sums in flight
         wishes += [{"taps": count, "vectors": vectors} for vectors in (4, 2, 1) if not sweep.inner or vectors == 1]
-    return [*wishes, {"phases": 0, "taps": 0}, {"phases": 0, "taps": 0, "interleave": 0}]
-
-
-def _strip(sweep: Sweep) -> int:
-    """Enough rows to amortise the halo, few enough to stay in cache."""
-    if not sweep.host:
-        return 1
-    stages, depth, halo = sweep.companions
-    rows = size_of(sweep.plain[:depth])
-    row_bytes = max(sum(sweep.pattern.bytes(stage.array) for stage in stages) // rows, 1)
-    room = (sweep.target.l2_bytes // 4 if halo else sweep.target.l1_bytes // 8) // row_bytes
-    most = min(max(room, 2 * halo), rows // 8 if sweep.host.fixed or not halo else 8 * halo, sweep.host.size)
-    return max([count for count in (2, 4, 8, 16, 32) if count <= most], default=1)
+    rolled = {"phases": 0, "taps": 0, "planes": 0}
+    return [*wishes, {"planes": 0}, rolled, {**rolled, "interleave": 0}]
 
 
 def _prefetch_distance(sweep: Sweep) -> int:
     """Hardware prefetchers keep up with reads, less so with writes."""
-    written = sweep.pattern.bytes(sweep.stage.array)
+    written = sweep.likely.bytes(sweep.stage.array)
     if written <= 2 * sweep.target.l2_bytes:
         return 0
-    writes_most = written > 0.6 * sweep.memory_cycles * BYTES_PER_CYCLE
+    writes_most = written > 0.6 * memory_cycles(sweep.likely) * BYTES_PER_CYCLE
     return 2048 if writes_most else 512 if sweep.host else 0

@@ -10,8 +10,9 @@ from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.dsl.work import operations
 from tilewright.schedules.cpu.common import ENOUGH_TASKS, single_terms, task_loops
 from tilewright.schedules.cpu.far_rows import rows_ahead
+from tilewright.schedules.cpu.placing import placing_directives
 from tilewright.schedules.cpu.sweep import Sweep
-from tilewright.schedules.directives import ComputeAt, Pack, Prefetch, StageDirectives, Tail
+from tilewright.schedules.directives import Pack, Prefetch, StageDirectives, Tail
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices
@@ -30,7 +31,7 @@ class _Body:
     vectors: int
     step: int  # points of the major dim
     flat: list[Dim]  # inner dims that share the lanes
-    unrolled: list[Dim]  # outer phases, and inner dims that are interleaved at the store
+    unrolled: list[Dim]  # planes, outer phases, and inner dims that are interleaved at the store
     taps: list[Dim]  # reduction dims that are unrolled
     rolled: list[Dim]  # and those that stay loops
     transposed: bool  # loads run along the rows, and the stores shuffle the block
@@ -52,10 +53,11 @@ def _body(sweep: Sweep, choices: Choices) -> _Body:
     rows, vectors = int(choices.get("rows", 1)), int(choices.get("vectors", 1))
     interleaved, flat = (sweep.inner, []) if choices.get("interleave") else ([], sweep.inner)
     phases = [dim for dim in sweep.outer if dim not in sweep.plain and choices.get("phases")]
+    planes = [sweep.planes] if sweep.planes and choices.get("planes") else []
     reducing = sweep.pattern.reducing
     cut = len(reducing) - int(choices.get("taps", 0))
     step, transposed = sweep.step(size_of(flat), vectors), rows >= 4 and sweep.transposes
-    return _Body(rows, vectors, step, flat, phases + interleaved, reducing[cut:], reducing[:cut], transposed)
+    return _Body(rows, vectors, step, flat, planes + phases + interleaved, reducing[cut:], reducing[:cut], transposed)
 
 
 def _fits(sweep: Sweep, body: _Body) -> bool:
@@ -113,13 +115,14 @@ class _Nest:
         self.loops: list[_Loop] = []
         self.rows: list[str] = []  # the loop of unrolled rows, if there is one
         self.borders: list[str] = []
+        self.tiled = ""  # the loop over the columns of one tile, if the major dim is cut into tiles
         self.tasks = 0  # how many outer loops must be the threads' tasks; 0 leaves that open
 
     def directives(self, choices: Choices) -> StageDirectives:
         sweep, stage = self.sweep, self.sweep.stage
-        for dim in sweep.outer:
+        for dim in [*sweep.outer, *([sweep.planes] if sweep.planes else [])]:
             if dim not in self.body.unrolled:
-                self._cut_outer(dim, self.body.rows if dim in sweep.plain[-1:] else 1, int(choices.get("strip", 1)))
+                self._cut_outer(dim, self.body.rows if dim in sweep.plain[-1:] else 1, choices)
         layout = self._place_body(self._cut_major())
         tasks = self._task_loops(int(choices["tasks"])) if sweep.parallel else []
         self.recipe.parallel(tasks)
@@ -134,14 +137,19 @@ class _Nest:
             self.recipe.add(*[each for each in found if each.at in [dim.var.name for dim in self.body.rolled]])
         if sweep.inside_another and self.loops and operations(*stage.expressions) >= _BUSY_BODY:
             self._prefetch_next_strip()
-        place = (ComputeAt(f"{stage.name}.{self.loops[self.tasks - 1].name}"),) if sweep.host else ()
-        return {stage.name: self.recipe.finish(), **{each.name: place for each in sweep.companions.stages}}
+        if not sweep.host:
+            return {stage.name: self.recipe.finish()}
+        strips, rows = (loop.name for loop in self.loops[self.tasks - 1 : self.tasks + 1])
+        placed = placing_directives(self.pattern, sweep.placement.members, choices, strips, rows)
+        return {stage.name: self.recipe.finish(), **placed}
 
-    def _cut_outer(self, dim: Dim, rows: int, strip: int) -> None:
+    def _cut_outer(self, dim: Dim, rows: int, choices: Choices) -> None:
         name, extent = self.recipe.fuse(dim.names), dim.size
         if dim is self.sweep.host:
+            strip = int(choices["strip"])
             strips, name = self.recipe.split(name, strip, "guard", "strip", "row")
             self.loops.append(_Loop(strips, -(-extent // strip), dim, strip))
+            self._cut_tiles(int(choices.get("columns", 0)))
             self.tasks, extent = len(self.loops), strip
         if rows > 1:
             tail: Tail = "shift" if dim is not self.sweep.host and dim.fixed else "peel"
@@ -151,13 +159,20 @@ class _Nest:
         if dim.var in self.pattern.analysis.tested and dim in self.sweep.plain:
             self.borders.append(name)
 
+    def _cut_tiles(self, columns: int) -> None:
+        major, step = self.sweep.major, self.body.step
+        if major and columns and (not major.fixed or columns < major.size):
+            columns = -(-columns // step) * step
+            tiles, self.tiled = self.recipe.split(major.var.name, columns, "guard", "tile", "column")
+            self.loops.append(_Loop(tiles, -(-major.size // columns), major, columns))
+
     def _cut_major(self) -> list[str]:
         """The loop of its lanes. If the other dims make too few tasks, this one is cut into tasks as well."""
         sweep, major, step = self.sweep, self.sweep.major, self.body.step
         if major is None:
             return []
-        name = self.recipe.fuse(major.names)
-        if major.fixed and major.size <= step:
+        name = self.tiled or self.recipe.fuse(major.names)
+        if major.fixed and major.size <= step and not self.tiled:
             return [name]
         steps = -(-major.size // step)
         lacks_tasks = sweep.parallel and not sweep.host and size_of(sweep.outer) < 8
@@ -172,7 +187,13 @@ class _Nest:
         tail: Tail = "peel" if peels and not is_huge else "shift"
         name, lane = self.recipe.split(name, step, tail, "step", "lane")
         self.loops.append(_Loop(name, steps, major, step))
-        if major.var in self.pattern.analysis.tested or is_blocked:
+        if (
+            major.var in self.pattern.analysis.tested
+            or is_blocked
+            or self.tiled
+            or sweep.inside_another
+            and not is_huge
+        ):
             self.borders.append(name)
         return [lane]
 
@@ -200,14 +221,22 @@ class _Nest:
 
     def _prefetch(self, distance: int) -> None:
         """For each large tensor, along the innermost loop that runs far enough through it."""
-        sweep, pattern = self.sweep, self.pattern
-        nearby = {stage.array for stage in sweep.companions.stages}
+        sweep, pattern = self.sweep, self.sweep.likely
+        nearby = {stage.array for stage, *_ in sweep.placement.members}
         for array, access in {each.array: each for each in [*sweep.stage.reads, pattern.store]}.items():
             if array in nearby or pattern.bytes(array) < sweep.target.l2_bytes // 2:
                 continue
             size = array.dtype.itemsize
             steps = [(loop, (pattern.stride(access, loop.dim) or 0) * loop.points * size) for loop in self.loops]
-            far = [(loop, step) for loop, step in steps if step * loop.extent >= 4 * distance]
+            far = [
+                (loop, step)
+                for loop, step in steps
+                if step * loop.extent >= 4 * distance
+                or step
+                and loop is self.loops[-1]
+                and pattern is not self.pattern
+                and not loop.dim.fixed
+            ]
             along = pattern.stride(access, sweep.major) if sweep.major else 0
             if far and along is not None and abs(along) <= 8 * size_of(sweep.inner):
                 loop, step = far[-1]

@@ -8,15 +8,20 @@ from tilewright.dsl.expr import reads
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu.common import is_worth_threads, lane_count, load_cycles, memory_cycles
-from tilewright.schedules.cpu.companions import Companions, find_companions
+from tilewright.schedules.cpu.companions import find_companions
+from tilewright.schedules.cpu.placing import Placement, place, with_likely_sizes
 from tilewright.schedules.patterns import Dim, Pattern, size_of
+
+_MOST_PLANES = 4
+_LONG_ROW = 32  # vectors
 
 
 class Sweep:
     """From the outside in, the dims are `outer`, then `major`, along which the lanes run, then `inner`.
 
     The inner dims are too short to fill vectors on their own. The outer ones are phases, or else `plain`.
-    `companions` are computed for strips of the outer dim `host`.
+    Producers are computed, as `placement` says, for strips of the outer dim `host`. Apart from all these is `planes`,
+    a few planes that read the same data, and are therefore computed together.
 
     With `alone`, only the stage's own loops are scheduled: no packs, and no producers inside them. Without `threads`,
     the stage runs inside another.
@@ -30,14 +35,34 @@ class Sweep:
 
         # Dims are merged only inside the host, which is found among the unmerged ones.
         self._divide([], pattern.spatial)
-        self.companions = Companions([], 0, 0) if alone else find_companions(pattern, self.plain)
-        self.host = self.plain[self.companions.depth - 1] if self.companions.stages else None
-        kept = pattern.spatial.index(self.host) + 1 if self.host else 0
-        self._divide(pattern.spatial[:kept], pattern.merged(pattern.spatial[kept:]))
+        self.planes = next((dim for dim in reversed(self.plain[:-1]) if self._shares_reads(dim)), None)
+        spatial, plain = ([dim for dim in dims if dim is not self.planes] for dims in (pattern.spatial, self.plain))
+        members, depth = ([], 0) if alone else find_companions(pattern, plain, self.major)
+        self.placement = (
+            place(pattern, members, plain[:depth], self.major, target) if members and self.major else Placement([])
+        )
+        self.host = plain[depth - 1] if self.placement.members else None
+        kept = spatial.index(self.host) + 1 if self.host else 0
+        self._divide(spatial[:kept], spatial[kept:] if self.placement.columns else self._merged(spatial[kept:]))
 
-        self.memory_cycles = memory_cycles(pattern) if threads else 0.0
-        self.cycles = self._compute_cycles() + self.memory_cycles
+        self.likely = with_likely_sizes(pattern) if self.placement.overlaps else pattern
+        self.cycles = self._compute_cycles() + (memory_cycles(pattern) if threads else 0.0)
         self.parallel = threads and is_worth_threads(pattern, self.cycles)
+
+    def _shares_reads(self, dim: Dim) -> bool:
+        """Whether `dim` is short, and its points read the same image, or interleaved ones."""
+        if not dim.fixed or dim.size > _MOST_PLANES or not self.major or self.weights:
+            return False
+        images = [read for read in self.stage.reads if {self.plain[-1].var, self.major.var} <= read.variables]
+        steps = [self.pattern.stride(read, dim) for read in images]
+        return any(step is not None and abs(step) <= 1 for step in steps)
+
+    def _merged(self, dims: list[Dim]) -> list[Dim]:
+        """Inside another stage, long rows stay apart: which of them are needed would be tested in every lane."""
+        for count in range(len(dims) - 1, 0, -1) if self.inside_another else ():
+            if size_of(dims[count:]) >= _LONG_ROW * self.lanes or not dims[count].fixed:
+                return self.pattern.merged(dims[:count]) + self.pattern.merged(dims[count:])
+        return self.pattern.merged(dims)
 
     def _divide(self, outside: list[Dim], dims: list[Dim]) -> None:
         count = len(dims)
@@ -67,7 +92,7 @@ class Sweep:
         along = [pattern.stride(read, major) if major else 0 for read in self.stage.reads if read not in self.weights]
         loads = sum(load_cycles(stride and max(abs(stride) // step, 1), self.lanes) for stride in along)
         filled = min((major.size if major else 1) * step, self.lanes)
-        inside = sum(Pattern(stage, pattern.graph).work for stage in self.companions.stages) / self.lanes
+        inside = sum(Pattern(stage, pattern.graph).work for stage, *_ in self.placement.members) / self.lanes
         return (pattern.work / 3 + size_of(pattern.spatial + pattern.reducing) * loads) / filled + inside
 
     @cached_property

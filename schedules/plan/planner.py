@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilewright.dsl.analysis import Role
+from tilewright.dsl.conditions import all_of
 from tilewright.dsl.editing import AnyStage, inline, redirect, simplify_stage, substitute_axes, substitute_reduction
 from tilewright.dsl.errors import ScheduleError, blame, suggest
-from tilewright.dsl.expr import Array, can_fail, reads
+from tilewright.dsl.expr import Array, Read, can_fail, reads
+from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Index, Var
 from tilewright.dsl.names import Names
 from tilewright.dsl.stages import Gather, Graph, Scan, Scatter, Stage
@@ -19,7 +22,8 @@ from tilewright.schedules.plan.constants import as_image, with_aligned_rows
 from tilewright.schedules.plan.loops import Guard, Loops
 from tilewright.schedules.plan.packing import pack_by_loops, pack_with_padding, pad_reduction_tails, precompute
 from tilewright.schedules.plan.plans import Place, Plan, Prefetching
-from tilewright.schedules.plan.regions import Use, follows_steps, infer_window
+from tilewright.schedules.plan.regions import Use, Window, follows_steps, infer_window
+from tilewright.schedules.plan.sliding import Reading, early_counter, lead_of, retimed, slide, without_clamps
 
 
 class Derived(NamedTuple):
@@ -66,13 +70,26 @@ class Planner:
                         raise ScheduleError("cannot inline it, as it is read at loaded indices")
         return stage
 
-    def open(self, stage: Stage, place: Place | None = None, placing: d.ComputeAt | None = None) -> Plan:
+    def open(
+        self,
+        stage: Stage,
+        place: Place | None = None,
+        placing: d.ComputeAt | None = None,
+        storing: d.StoreAt | None = None,
+    ) -> Plan:
         """The stage with one loop for each axis, over the region that is needed at its place."""
         with blame(stage.name, placing.where if placing else None):
             if placing and not place:
                 self._check_movable(stage, "move")
                 place = self._place(placing.place)
-            return self._placed(stage, place) if place else Plan(stage, Loops.of(stage, self.graph.facts, {}))
+            if storing:
+                with blame(stage.name, storing.where):
+                    self._check_storage(storing, place if placing else None)
+            return (
+                self._placed(stage, place, bool(storing))
+                if place
+                else Plan(stage, Loops.of(stage, self.graph.facts, {}))
+            )
 
     def shape(self, plan: Plan, directives: Sequence[d.Directive]) -> list[Derived]:
         """Finish an opened stage. Returns the copies that it now reads, which are to be planned next, last first."""
@@ -102,17 +119,41 @@ class Planner:
         places = [f"{name}.{loop.name}" for name, plan in self.plans.items() for loop in plan.loops.order]
         raise ScheduleError(f"cannot compute it at {text!r}, which is no loop of a consumer. {suggest(text, places)}")
 
-    def _placed(self, stage: Stage, place: Place) -> Plan:
-        around = place.around
-        facts = self.graph.facts.over(loop.axis for loop in around)
+    def _check_storage(self, storing: d.StoreAt, place: Place | None) -> None:
+        if self.target.can.work_groups:
+            raise ScheduleError("store_at is for CPUs; on OpenCL use compute_at alone")
+        if place is None:
+            raise ScheduleError("store_at needs a compute_at, which names the loop to slide along")
+        order, host = place.host.loops.order, place.host.stage.name
+        *outside, loop = order[: order.index(place.loop) + 1]
+        if loop.kind != "serial" or any(each.role is not Role.POINT for each in (*outside, loop)):
+            raise ScheduleError(f"cannot slide along {loop.name!r}: pick a serial loop outside any reduction or scan")
+        wanted = f"{host}.{outside[-1].name}" if outside else host
+        if storing.place != wanted:
+            raise ScheduleError(f"a window that slides along {loop.name!r} is stored just around it, at {wanted!r}")
+
+    def _placed(self, stage: Stage, place: Place, slides: bool) -> Plan:
         readers = [(array, reader) for array in stage.arrays for reader in self.readers.get(array, [])]
-        uses = [use for array, reader in readers for use in _uses(array, reader, place)]
-        resumes = isinstance(stage, Scan) and follows_steps(stage, uses, place.loop, place.host.loops.guards, facts)
-        window = infer_window(stage, uses, facts, resumes)
-        loops = Loops.of(stage, facts, window.axes)
-        loops.guards += [Guard(cond) for cond in window.guards(loops.values)]
+        readings = [each for array, reader in readers for each in _readings(array, reader, place)]
+        outside = self.graph.facts.over(loop.axis for loop in place.around[:-1])
+        window, resumes = None, False
+        if slides and readings and isinstance(stage, Gather) and not isinstance(stage.array, Local):
+            early, window = slide(stage, readings, place.loop, outside) or (None, None)
+            place = replace(place, early=early)
+        if not place.early and (leads := [lead_of(x.counter, place.loop) for x in readings if x.counter != place.loop]):
+            place = replace(place, early=early_counter(place.loop, max(leads)))
+        facts = self.graph.facts.over(loop.axis for loop in place.around)
+        if window is None:
+            covering = readings if isinstance(stage.array, Local) else without_clamps(readings, place.loop)
+            uses = [retimed(each, place.counter) for each in covering]
+            resumes = isinstance(stage, Scan) and follows_steps(stage, uses, place.loop, place.host.loops.guards, facts)
+            window = infer_window(stage, uses, facts, resumes)
         storage = {x: Local(x.name, window.shape, x.dtype, isinstance(x, Local)) for x in stage.arrays}
-        return Plan(stage, loops, place, window, storage, resumes)
+        plan = Plan(stage, _loops_over(stage, window, facts), place, window, storage, resumes)
+        if isinstance(stage, Gather) and not self.target.can.work_groups:
+            loops = _loops_over(stage, window, facts)
+            plan.outline = Plan(simplify_stage(self._with_inlined(_in_loops(stage, loops)), facts), loops, place)
+        return plan
 
     def _express(self, plan: Plan, shaping: Sequence[d.Directive]) -> list[Derived]:
         """Rewrite the stage in terms of its loops, reading through its packs."""
@@ -213,11 +254,19 @@ def _in_loops(stage: Stage, loops: Loops) -> Stage:
     return simplify_stage(substitute_axes(stage, own, loops.values), loops.facts)
 
 
-def _uses(array: Array, reader: Plan, place: Place) -> list[Use]:
+def _loops_over(stage: Stage, window: Window, facts: Facts) -> Loops:
+    loops = Loops.of(stage, facts, window.axes)
+    loops.guards += [Guard(cond) for cond in window.guards(loops.values)]
+    return loops
+
+
+def _readings(array: Array, reader: Plan, place: Place) -> list[Reading]:
     """The reads of `array` by `reader`, each with the loops that run during one iteration of `place`."""
-    around = (reader.place.around if reader.place else []) + reader.loops.order
+    if reader.outline and reader is not place.host and not isinstance(array, Local):
+        reader = reader.outline if array in reader.outline.stage.producers else reader
+    enclosing = (reader.place.enclosing if reader.place else []) + reader.loops.order
     stage, host = reader.stage, place.host.loops.order
-    outside = place.loop not in around
+    outside = place.loop not in enclosing
     in_reduction = any(loop.reduces for loop in host[: host.index(place.loop) + 1])
     if reader is place.host and stage.reduction and in_reduction:
         outside |= any(
@@ -231,6 +280,12 @@ def _uses(array: Array, reader: Plan, place: Place) -> list[Use]:
             f"cannot compute it inside {place.host.stage.name}.{place.loop.name}: {stage.name} also reads it "
             "outside that loop. Pick a loop around all of its reads."
         )
-    inner: dict[Var, Index] = {loop.var: loop.extent for loop in around[around.index(place.loop) + 1 :]}
-    inner |= dict(stage.nested_axes)
-    return [Use(read, inner) for read in stage.reads if read.array is array]
+    counter, *loops = reader.counters[enclosing.index(place.loop) :]
+    inner: dict[Var, Index] = {loop.var: loop.extent for loop in loops} | dict(stage.nested_axes)
+    stored = all_of(guard.cond for guard in reader.loops.guards if not guard.of_terms)
+
+    def facts(read: Read) -> Facts:
+        nested = [axis for axis in stage.nested_axes if axis.var in read.variables]
+        return reader.loops.facts_for(read).over(nested).assume(stored)
+
+    return [Reading(Use(read, inner), counter, facts(read)) for read in stage.reads if read.array is array]

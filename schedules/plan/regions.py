@@ -22,6 +22,14 @@ class Use(NamedTuple):
     loops: Mapping[Var, Index]  # those that run while the part is kept, with their extents
 
 
+class Fold(NamedTuple):
+    """Along `dim`, a window slides: position `p` is stored at `p` modulo the window's extent."""
+
+    dim: int
+    new: int  # positions computed in each iteration
+    lead: int  # iterations that fill the window beforehand
+
+
 @dataclass(frozen=True)
 class Window:
     """Storage of `shape` holds the array from `origin` on."""
@@ -31,6 +39,7 @@ class Window:
     axes: dict[Var, tuple[Index, Index]]  # start and extent of the axes that do not run in full
     needed: Cond  # in terms of the stage's axes
     region: tuple[Span | None, ...]  # what is read of each dimension, where that is known
+    fold: Fold | None = None
 
     def guards(self, values: Mapping[Var, Index]) -> tuple[Cond, ...]:
         return conjuncts(substitute_cond(self.needed, values))

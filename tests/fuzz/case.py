@@ -13,6 +13,7 @@ import numpy as np
 import tilewright as tw
 from tests.fuzz.arrays import Guarded, random_values
 from tests.fuzz.checks import may_skip_checks
+from tests.fuzz.pipelines import random_pipeline
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
 from tests.fuzz.windows import windowed_op, winograd_schedule
@@ -108,6 +109,8 @@ def draw_op(random, target, large=False, precision="exact"):
     longest = random.choice(LONGEST_SOURCES)
     while len((op := random_op(random, large))[0]) > longest:
         pass
+    if not large and not random.randrange(12):
+        op = random_pipeline(random)
     return Case(*op, "", target, random.randrange(1000), random.randrange(8) == 7, precision=precision)
 
 

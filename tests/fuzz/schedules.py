@@ -31,7 +31,12 @@ def sketch_schedule(random, program, target):
     for _, sketches in tunable(program, target)[::-1]:
         sketch = random.choice(sketches)
         for _ in range(5):
-            found = sketch.directives({key: random.choice(values) for key, values in sketch.space.items()})
+            choices = {key: random.choice(values) for key, values in sketch.space.items()}
+            # One producer that does not slide would stop all those before it.
+            choices |= {
+                key: "slide" for key, values in sketch.space.items() if "slide" in values and random.randrange(3)
+            }
+            found = sketch.directives(choices)
             if found is not None:
                 chosen = {**found, **chosen}
                 break
@@ -55,7 +60,7 @@ def directive_schedule(random, program, target):
                 graph_of(program, target, kept | asked)
                 kept |= asked
     graph = graph_of(program, target, kept)
-    chosen, places = {}, {}
+    chosen, places, around = {}, {}, {}
     for stage in reversed(graph.stages):
         hosts = [place for reader in graph.consumers[stage.array] for place in places.get(reader.name, [])]
         movable = not graph.is_result(stage) and not isinstance(stage, Scatter)
@@ -63,11 +68,20 @@ def directive_schedule(random, program, target):
         if style == 0 and movable:
             chosen[stage.name], places[stage.name] = (d.Inline(),), hosts
         elif style != 1 or stage.name in kept:
+            hosts += (
+                [each.place for listed in chosen.values() for each in listed if isinstance(each, d.ComputeAt)]
+                * 4
+                * bool(hosts)
+            )
             placed = [d.ComputeAt(random.choice(hosts))] if hosts and movable and style > 3 else []
+            if placed and random.randrange(2):
+                placed.append(d.StoreAt(around[placed[0].place]))
             shaper = Shaper(random, stage, isinstance(target, CpuTarget), bool(placed))
             if style not in (1, 4):
                 shaper.shape()
                 places[stage.name] = [f"{stage.name}.{name}" for name in shaper.places()] + hosts * bool(placed)
+                own = [f"{stage.name}.{name}" for name in shaper.places()]
+                around |= dict(zip(own, [stage.name, *own], strict=False))
             listed = (*shaper.directives, *placed, *kept.get(stage.name, ()))
             chosen[stage.name] = listed or (d.Inline(False),) * (style == 1)
     return kept | chosen
