@@ -21,7 +21,8 @@ def summed_dtypes(model):
     found = []
     for stage in topological(program_of(tw.from_onnx(model)).outputs):
         found += [stage.dtype.name] if isinstance(stage, Scattered) else []
-        found += [n.dtype.name for n in walk(*expressions(stage)) if isinstance(n, Reduce) and n.kind == "sum"]
+        sums = [n for n in walk(*expressions(stage)) if isinstance(n, Reduce) and n.reducer.name == "sum"]
+        found += [n.dtype.name for n in sums]
     return sorted(found)
 
 
