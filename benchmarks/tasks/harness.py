@@ -24,7 +24,7 @@ from tilewright.dsl.errors import suggest
 from tilewright.runtime.support import thread_count
 
 # The modules of this package that list tasks. Each set has a mean of its own.
-SETS = ("tensor", "quantised")
+SETS = ("imaging", "tensor", "quantised")
 _COLUMNS = {"Task": -26, "Threads": 7, "Compile, s": 10, "Ours, ms": 9, "Peer, ms": 9, "Fastest peer": -28, "Ratio": 6}
 
 
