@@ -34,7 +34,9 @@ from tilewright.dsl.index import (
     as_index,
     factors_of,
     product,
+    substitute_index,
 )
+from tilewright.dsl.multiples import find_multiples
 from tilewright.dsl.samples import Samples
 
 Bound: TypeAlias = Any  # an int, or an infinity
@@ -51,6 +53,8 @@ class Facts:
         self._limits: dict[Atom, Interval] = {}
         self._relations: tuple[Index, ...] = ()  # each is at least zero
         self._assumed: frozenset[Cond] = frozenset()
+        self._multiples: dict[Var, Index] = {}  # a size, as so many times its quotient
+        self.units: frozenset[Atom] = frozenset()  # those quotients, which are never looked into
         self._intervals: dict[Atom, Interval] = {}
         self._proofs: dict[Index, bool] = {}
         self._inner: dict[object, Facts] = {}  # so that asking again finds their caches filled
@@ -82,7 +86,12 @@ class Facts:
             return self._inner[cond]
         facts = self._inner[cond] = self._copy()
         facts._assumed = self._assumed.union(parts)
-        facts._sample = lambda: self._samples.assume(cond)
+        multiples = {size: each for size, each in find_multiples(parts).items() if size not in self._multiples}
+        for size, (period, equations) in multiples.items():
+            facts._multiples = {**facts._multiples, size: size.index // period * period}
+            facts.units |= {atom for atom, _ in facts._multiples[size].terms}
+            parts = tuple(part for part in parts if part not in equations)
+        facts._sample = lambda: self._samples.scaled({size: each[0] for size, each in multiples.items()}).assume(cond)
         for part in parts:
             if isinstance(part, NonNegative | IsZero):
                 facts._learn(part.index)
@@ -95,6 +104,10 @@ class Facts:
                         facts._learn(signed - 1)
         return facts
 
+    def canonical(self, index: Index) -> Index:
+        """With one spelling for all the quotients of a size that is a multiple."""
+        return substitute_index(index, self._multiples) if self._multiples else index
+
     @cached_property
     def _samples(self) -> Samples:
         """Points that meet all the facts."""
@@ -103,11 +116,11 @@ class Facts:
     def _copy(self) -> Facts:
         facts = Facts()
         facts._limits, facts._relations, facts._assumed = dict(self._limits), self._relations, self._assumed
-        facts._patience = self._patience
+        facts._multiples, facts.units, facts._patience = self._multiples, self.units, self._patience
         return facts
 
     def _learn(self, index: Index) -> None:
-        reduced = non_negative(index)
+        reduced = non_negative(self.canonical(index))
         if not isinstance(reduced, NonNegative):
             return
         index = reduced.index
@@ -122,7 +135,7 @@ class Facts:
         self._proofs.clear()
         for atom, k in index.terms:  # a fact about a quotient or an extreme is also one about its parts
             rest = index - atom.index * k
-            if isinstance(atom, Div) and abs(k) == 1 and not atom.right.terms:
+            if isinstance(atom, Div) and abs(k) == 1 and not atom.right.terms and atom not in self.units:
                 self._learn(bound_on_dividend(atom, k, rest))
                 break
             if isinstance(atom, Min if k > 0 else Max):
@@ -196,7 +209,7 @@ class Facts:
         known = self._proofs.get(index)
         if known is None:
             self._steps = self._patience
-            known = self._proofs[index] = self._prove(index, _PROOF_DEPTH, frozenset())
+            known = self._proofs[index] = self._prove(self.canonical(index), _PROOF_DEPTH, frozenset())
             if self._steps < 0:  # where one search was hopeless, hundreds more tend to follow
                 self._patience = max(self._patience // 2, _PROOF_STEPS // 8)
         return known
@@ -243,6 +256,8 @@ class Facts:
         """Lists of claims without `atom`; each list implies `goal >= 0`."""
         rest = goal - atom.index * k
         match atom:
+            case Div() if atom in self.units:
+                pass
             case Div(value, divisor) if not divisor.terms:
                 gap = value - atom.index * divisor
                 yield [_eliminate(goal, divisor - 1 - gap if k > 0 else gap, atom)]

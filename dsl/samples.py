@@ -45,6 +45,11 @@ class Samples:
     def where(self, kept: _Column) -> Samples:
         return Samples(dict(self._columns), self._valid & kept, self._loops)
 
+    def scaled(self, periods: dict[Var, int]) -> Samples:
+        """With sizes that have not been drawn yet as multiples of these numbers."""
+        drawn: dict[Atom, _Column] = {size: self._column(size) * period for size, period in periods.items()}
+        return Samples(drawn | self._columns, self._valid, self._loops) if drawn else self
+
     def assume(self, cond: Cond) -> Samples:
         """Chance rarely meets an equation, so a size that one defines is computed from it rather than drawn."""
         met = self.where(self._valid)

@@ -44,8 +44,9 @@ def simplify_index(index: Index, facts: Facts) -> Index:
     result: Index | None = facts.simplified.get(index)
     if result is None:
         terms: list[tuple[Atom, int]] = []
-        offset = index.offset
-        for atom, k in index.terms:
+        canonical = facts.canonical(index)
+        offset = canonical.offset
+        for atom, k in canonical.terms:
             simple = _simplify_atom(atom, facts)
             terms += [(inner, j * k) for inner, j in simple.terms]
             offset += simple.offset * k
@@ -59,6 +60,8 @@ def _simplify_atom(atom: Atom, facts: Facts) -> Index:
         lo, hi = facts.interval(atom.index)
         if lo == hi:
             result = as_index(lo)
+        elif atom in facts.units:
+            result = atom.index
         else:
             result = rebuild_atom(atom, [simplify_index(part, facts) for part in atom.parts])
             result = _resolve(atom, facts) if result is atom.index else simplify_index(result, facts)
@@ -176,7 +179,7 @@ def _without_quotient(cond: Cond, facts: Facts) -> Cond:
                 if len(opened.terms) < len(cond.index.terms):
                     return _without_quotient(non_negative(opened), facts)
             alone = abs(k) == 1 and all(var.is_size for var in rest.variables)
-            if isinstance(atom, Div) and alone and facts.non_negative(atom.right - 1):
+            if isinstance(atom, Div) and alone and atom not in facts.units and facts.non_negative(atom.right - 1):
                 return non_negative(bound_on_dividend(atom, k, rest))
     return cond
 

@@ -293,7 +293,7 @@ def _offset(storage: Storage, at: Sequence[Index], facts: Facts) -> Index:
     """Right wherever `at` lies inside. No extent is zero then, so the divisions of fused loops cancel."""
     offset = simplify_index(storage.offset(at), facts)
     divisors = {atom.right for atom in offset.atoms() if isinstance(atom, Mod) and atom.right.terms}
-    filled = all_of(non_negative(extent - 1) for extent in storage.shape if extent in divisors)
+    filled = all_of(non_negative(extent - 1) for extent in storage.shape if simplify_index(extent, facts) in divisors)
     return simplify_index(offset, facts.assume(filled))
 
 
