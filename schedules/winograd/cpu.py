@@ -116,6 +116,8 @@ class CpuBlocks:
 
     def cost(self, choices: Choices) -> float:
         vectors, rows, costs = int(choices["vectors"]), int(choices["rows"]), self.costs
+        if not self._fits(vectors, rows):
+            return math.inf
         groups, panels = -(-self.tiles // rows), self._panels(vectors)
         block = min(int(choices["block"]), groups)
         blocks, is_whole = -(-groups // block), choices["input"] == "whole"

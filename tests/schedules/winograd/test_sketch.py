@@ -5,15 +5,19 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.compiler import tunable
+from tilewright.codegen.pipeline import Work, build
+from tilewright.compiler import graph_of, tunable
 from tilewright.declare import program_of
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
-from tilewright.runtime.kernel import artifact_of
+from tilewright.runtime.kernel import Kernel, artifact_of
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 from tilewright.schedules.directives import Unroll, Winograd
 from tilewright.schedules.file import Entry, format_schedule, parse_schedules
 from tilewright.schedules.update import write_entry
+from tilewright.tuning.exam import Exam
+from tilewright.tuning.isolate import interface_of, isolate
+from tilewright.tuning.problem import Problem
 
 
 def layer(channels, taps=3, size=28, op=ops.conv2d, **attributes):
@@ -64,3 +68,17 @@ def test_the_check_allows_an_error_relative_to_the_largest_output_and_no_more():
     _, (exact,) = evaluate_with_tolerances(program, [x, w], {})
     assert mismatches(want + 3e-5, want, exact).any() and not mismatches(want + 3e-5, want, fast).any()
     assert mismatches(want + 9e-5, want, fast).all()
+
+
+@pytest.mark.slow
+def test_the_tuner_accepts_another_tile_for_one_stage_of_a_network():
+    w = tw.const(np.random.default_rng(0).standard_normal((32, 32, 3), np.float32))
+    program = program_of(tw.op(lambda x: ops.conv1d(ops.conv1d(x, w), w)), tw.spec((1, 32, 200)))
+    target = resolve_target("cpu")
+    roots = tunable(program, target, "fast")
+    (stage, offered), names = roots[0], tuple(stage.name for stage, _ in roots)
+    sketch = next(each for each in offered if each.name == "winograd")
+    part = isolate(graph_of(program, target, {}, "fast"), stage.name, names)
+    alone, directives = interface_of(part, program), sketch.directives({**sketch.default, "tile_0": 6})
+    kernel = Kernel(build(Work(alone, target, directives, "fast", graph=part), "test"))
+    assert Exam(alone, Problem(program, "fast", {}, {}, names), None, part.stages).mistake(kernel) is None
