@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from tilewright.dsl.errors import ScheduleError, blame
+from tilewright.dsl.expr import reads
 from tilewright.dsl.sliding import Sliding
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.runtime.targets import CpuTarget, Target
@@ -23,6 +24,8 @@ from tilewright.schedules.winograd.phases import share_of_taps
 from tilewright.schedules.winograd.tiling import LARGEST_TILE, Tiling
 
 _HOPELESS = 3  # times the cost of the direct sum
+_MODEST_GROWTH = 2.3  # of the weights, in tiles of 2x2
+_SMALL_WEIGHTS = 1 << 20  # bytes
 
 
 class _Scheduler(Protocol):
@@ -36,6 +39,17 @@ class _Scheduler(Protocol):
 def _scheduler(sliding: Sliding, tile: tuple[int, ...], graph: Graph, target: Target) -> _Scheduler:
     tiling, pattern = Tiling(sliding, tile), Pattern(sliding.stage, graph)
     return CpuBlocks(tiling, pattern, target) if isinstance(target, CpuTarget) else GpuLaunches(tiling, pattern, target)
+
+
+def _suits_any_size(tiling: Tiling, graph: Graph) -> bool:
+    """An image of unknown size may be tiny, and then reading the weights takes all of the time."""
+    pattern = Pattern(tiling.sliding.stage, graph)
+    if all(var.name in pattern.typical for axis in tiling.pixels for var in axis.extent.variables):
+        return True
+    growth = tiling.share_of_products() * math.prod(cut.points / cut.taps for cut in tiling.cuts)
+    growth /= share_of_taps(pattern.stage) or 1
+    size = sum(pattern.bytes(read.array) for read in reads(tiling.sliding.weights))
+    return growth <= _MODEST_GROWTH or growth * size <= _SMALL_WEIGHTS
 
 
 def with_winograd(direct: list[Sketch], stage: Stage, graph: Graph, target: Target) -> list[Sketch]:
@@ -79,7 +93,8 @@ def winograd_sketch(stage: Stage, graph: Graph, target: Target) -> Sketch | None
     usable = [(tile, found) for tile in tiles if (found := scheduler(tile))]
     if not usable:
         return None
-    default = min(({**dict(zip(keys, tile, strict=True)), **found.best()} for tile, found in usable), key=estimate)
+    safe = [(tile, found) for tile, found in usable if _suits_any_size(Tiling(sliding, tile), graph)] or usable[:1]
+    default = min(({**dict(zip(keys, tile, strict=True)), **found.best()} for tile, found in safe), key=estimate)
     sizes = {key: tuple(range(1, most + 1)) for key, most in zip(keys, longest, strict=True)}
     space = {**sizes, **usable[0][1].space}
     return Sketch("winograd", space, default, estimate(default), directives, estimate, is_approximate=True)

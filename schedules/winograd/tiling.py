@@ -45,9 +45,9 @@ def growth(tile: int, taps: int) -> float:
     """How much larger the products are than the sum that they give, for random data: rounding grows likewise."""
     matrices = minimal_filtering(tile, taps)
     sizes = [math.hypot(*x) * math.hypot(*w) for x, w in zip(matrices.input, matrices.weights, strict=True)]
-    return (
-        max(math.hypot(*[k * size for k, size in zip(row, sizes, strict=True)]) for row in matrices.output) / taps**0.5
-    )
+    return max(
+        math.hypot(*[k * size for k, size in zip(row, sizes, strict=True)]) for row in matrices.output
+    ) / math.sqrt(taps)
 
 
 class Cut(NamedTuple):

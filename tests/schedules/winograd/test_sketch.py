@@ -41,6 +41,13 @@ def test_layers_with_little_to_gain_are_scheduled_as_if_exact(program):
     assert fast.directives(fast.default) == exact.directives(exact.default)
 
 
+def test_wide_layers_of_unknown_size_get_small_tiles():
+    w = tw.const(np.ones((256, 256, 3, 3), np.float32))
+    program, target = program_of(ops.conv2d, tw.spec((1, "H", "W", 256)), w, layout="NHWC"), resolve_target("x86-64-v3")
+    unknown, known = (tunable(program, target, "fast", sizes)[0][1][0] for sizes in ({}, {"H": 58, "W": 58}))
+    assert (unknown.default["tile_0"], known.default["tile_0"]) == (2, 4)
+
+
 def test_the_tile_is_a_choice_that_a_file_records():
     sketch, *others = sketches(layer(64))
     assert others and {2, 3, 4} <= set(sketch.space["tile_0"])
