@@ -238,7 +238,9 @@ class Block:
         if len(node.init) == 1:
             return self._reduce(node)
         if node not in self._tuples:
-            self._tuples[node] = self._reduce(node)
+            totals = self._reduce(node)
+            fault = either_fault(*[total.fault for total in totals])  # one loop gives them all, used or not
+            self._tuples[node] = [total._replace(fault=fault) for total in totals]
         return self._tuples[node]
 
     def _reduce(self, node: Reduce) -> list[Value]:
@@ -269,7 +271,7 @@ class Block:
         while True:
             length = as_index(int(np.max(np.minimum(limit.data, most), initial=0)))
             totals = self._reduce(node.having(axes=(*before, Axis(var, length), *after)))
-            fault = either_fault(limit.fault, totals[0].fault)
+            fault = either_fault(limit.fault, *[total.fault for total in totals])
             if not np.any((limit.data > most) & (True if fault is None else fault == 0)):
                 return [Value(data, unbounded_where(limit.error, error), fault) for data, error, _ in totals]
             most *= 16

@@ -1,8 +1,9 @@
 """What NVIDIA's compiler must not see through. A value combined with a zero known only at run time is opaque to it.
 
 On an H200 it drops the sign in `max(max(a, -b), -c)` and in `(-a >> 1) + b`, does not wrap the negation of the least
-int16, and takes a 0.0 / 0.0 that it has worked out for equal to itself. Its optimiser crashes on a loop from 0 to a
-run-time end, if a branch in it is taken for one value of the counter alone.
+int16, and takes a 0.0 / 0.0 that it has worked out for equal to itself. It loses a read of a private array whose
+index holds the sign of a hidden value. Its optimiser crashes on a loop from 0 to a run-time end, if a branch in it is
+taken for one value of the counter alone.
 """
 
 from __future__ import annotations
@@ -19,8 +20,13 @@ def hidden(value: str, kind: str) -> str:
 
 
 def hides_result(node: Expr) -> bool:
-    """Differences from a constant, and the links of a chain of extremes; the driver turns some selects into those."""
+    """Differences from a constant, shifts of a hidden operand, and the links of a chain of extremes.
+
+    The driver turns some selects into such links.
+    """
     op = node.op if isinstance(node, Call) else None
+    if op == "shr" and hides_operand(node, 0):
+        return True
     negates = op == "sub" and constant_lanes(node.operands[0]) is not None
     is_link = op in ("min", "max") or isinstance(node, Select)
     return (negates or is_link) and node.dtype.kind in "iu" and node.dtype.itemsize <= 4

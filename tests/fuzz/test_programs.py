@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
@@ -249,6 +250,12 @@ FOUND = [
         target="opencl",
         scheduler="directives",
     ),
+    found(
+        "an unused total whose reads fail",
+        "return tw.compute((9,), lambda i: tw.reduce(lambda r: (r, y[2 * r]), x[i], combine=lambda a, b: "
+        "(a[0] + b[0], tw.maximum(a[1], b[1])), init=(0, 2))[0])",
+        [((9,), "uint8"), (4,)],
+    ),
 ]
 
 
@@ -262,6 +269,17 @@ def test_nvidia_cannot_see_where_a_branching_loop_starts(opencl, length, is_hidd
     kernel = compile_program(program, replace(case.hardware, nvidia_capability=90), {}, "test")
     assert bool(re.search(r"for \([^;]*get_global_offset", kernel.source("opencl"))) == is_hidden
     assert kernel(*inputs).tolist() == pytest.approx([0, *inputs[0], 0], nan_ok=True)
+
+
+def test_nvidia_cannot_see_the_sign_in_a_remainder(opencl):
+    """It loses the read of a private array at `-r % 3` if it knows that the shift gives 0 or -1."""
+    source = """def fuzzed(x):
+        return tw.compute((1,), lambda i: tw.sum(lambda r: x[-r % 3], 100))"""
+    case = Case(source, [((3,), "int32", False)], target="opencl")
+    program, inputs = traced(case)
+    kernel = compile_program(program, replace(case.hardware, nvidia_capability=90), {}, "test")
+    assert re.search(r">> 31\) \^ \(int\)get_global_offset", kernel.source("opencl"))
+    assert kernel(*inputs) == inputs[0][-np.arange(100) % 3].sum(dtype="int32")
 
 
 def test_no_pointer_leaves_a_private_array(opencl):
