@@ -58,6 +58,7 @@ class Buffer:
     size: Index  # elements
     memory: Memory
     position: Index
+    spilled: bool = False  # private, but to be kept out of a GPU's registers
 
 
 @dataclass(eq=False)

@@ -18,11 +18,12 @@ from tilewright.dsl.limits import MOST_ROUNDINGS
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import accumulates_rounding, compensated, greatest, merging
 from tilewright.dsl.stages import positions
-from tilewright.schedules.plan.arrays import Local
+from tilewright.schedules.plan.arrays import Local, Spilled
 from tilewright.schedules.plan.loops import Guard, Loop
 from tilewright.schedules.plan.plans import Plan
 
 _NARROW_ROOM = 2**13  # times as many roundings in float32 stay within the eps of float16, bfloat16 or tf32
+_LARGE_TILE = 32  # accumulators; with a second set of so many in its registers, an H200 can take twice as long
 
 
 class Wrap(Protocol):
@@ -124,12 +125,14 @@ class Accumulation:
         is_narrow = reduction.dtype.itemsize > 2 and all(is_float(dtype) and dtype.itemsize == 2 for dtype in ends)
         return MOST_ROUNDINGS * (_NARROW_ROOM if is_narrow or self._plan.tensor_cores else 1)
 
-    def _declare(self, start: Sequence[Expr], tile: Sequence[Loop], lanes: Sequence[Loop]) -> tuple[Nest, _Totals]:
+    def _declare(
+        self, start: Sequence[Expr], tile: Sequence[Loop], lanes: Sequence[Loop], kind: type[Local] = Local
+    ) -> tuple[Nest, _Totals]:
         self._declared += 1
         stem = f"total{self._declared}" if self._declared > 1 else "total"
         shape = tuple(loop.extent for loop in [*tile, *lanes])
         names = [stem, *[f"{stem}_{position}" for position in range(1, len(start))]]
-        arrays = tuple(Local(name, shape, value.dtype, True) for name, value in zip(names, start, strict=True))
+        arrays = tuple(kind(name, shape, value.dtype, True) for name, value in zip(names, start, strict=True))
         totals = _Totals(arrays, [*tile, *lanes])
         return (*map(Declare, arrays), *self._wrap(tile, [], self._set(totals, start))), totals
 
@@ -166,7 +169,9 @@ class Accumulation:
             return (*declared, *self._wrap(loops, guards, self._step(reduction, totals), True)), totals
         merger = merging(reduction.reducer)
         merger = compensated(merger) if level.compensated else merger
-        declared, totals = self._declare([*reduction.init, *merger.init[len(reduction.init) :]], tile, lanes)
+        is_large = math.prod(loop.extent.offset for loop in tile) >= _LARGE_TILE
+        start = [*reduction.init, *merger.init[len(reduction.init) :]]
+        declared, totals = self._declare(start, tile, lanes, Spilled if is_large else Local)
         emptied = reduction.having(init=reduction.reducer.init)
         if level.room == math.inf > room and (period := self._pipelined_period(loops, level)):
             return (*declared, *self._gather_counting(emptied, totals, merger, loops, guards, *period)), totals

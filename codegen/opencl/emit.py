@@ -140,4 +140,5 @@ class _Kernel(Writer):
         if buffer.memory == "local":
             self._local_arrays.append(f"    __local {array} __attribute__((aligned(16)));")
         else:
-            self.do(array + " = {0}" * (buffer in self._cleared) + ";")
+            start = " = {0}" if buffer in self._cleared else ""
+            self.do(f"volatile {array}{start};" if buffer.spilled and self.target.is_gpu else f"{array}{start};")

@@ -17,6 +17,10 @@ class Local(Array):
     covers_loops: bool
 
 
+class Spilled(Local):
+    """A work-item's own storage that is used too seldom to be worth its registers."""
+
+
 class Shared(Local):
     """Storage in a work-group's local memory."""
 

@@ -1,10 +1,14 @@
 """A float sum stays within 100 * eps * sum(abs(terms)), in every form and under any schedule."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.fuzz.case import Case, compiled, traced
 from tilewright import ops
+from tilewright.runtime.target_names import resolve_target
 
 EPS = float(np.finfo("float32").eps)
 
@@ -104,3 +108,19 @@ def test_a_hundred_million_terms(target):
     many = tw.op(lambda x: tw.sum(lambda r: x[r % 2], 10**8))
     got = many(np.full(2, 0.1, "float32"), target=target, schedule=SCHEDULES["plain"])
     assert got == pytest.approx(1e8 * float(np.float32(0.1)), rel=100 * EPS)
+
+
+def test_a_gpu_keeps_the_outer_totals_of_a_large_tile_out_of_its_registers(opencl):
+    gpu = replace(resolve_target("opencl"), is_gpu=True)
+    directives = """stages.out = [
+      { reorder = ["r", "j"] }, { unroll = "j" }, { bind = "i", to = "item" },
+    ]"""
+    source = """def fuzzed(x):
+        return tw.compute(x.shape[::2], lambda i, j: tw.sum(lambda r: x[i, r, j], 1000))"""
+    for columns in 8, 32:
+        case = Case(source, [((2, 1000, columns), "float32", False)], stages=directives, target="opencl")
+        program, (x,) = traced(case)
+        kernel = compile_program(program, gpu, compiled(case, program)[1], "test")
+        assert ("volatile" in kernel.source("opencl")) == (columns == 32)
+        x = np.full_like(x, 0.1)
+        assert_accurate(kernel(x), x, axis=1)
