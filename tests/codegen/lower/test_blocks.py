@@ -8,6 +8,7 @@ import pytest
 import tilewright as tw
 from tests.fuzz.case import Case, compiled, traced
 from tilewright import ops
+from tilewright.compiler import compile_program
 from tilewright.runtime.target_names import resolve_target
 
 EPS = float(np.finfo("float32").eps)
