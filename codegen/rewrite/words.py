@@ -29,7 +29,7 @@ from tilewright.schedules.plan.packing import guarded_reads
 
 class _Dimension(NamedTuple):
     axis: Axis
-    index: Index  # at which the sum reads it
+    position: Index  # at which the sum reads it
 
 
 def words_stage(name: str, parts: Sequence[Expr], bits: int, axes: Sequence[Axis], facts: Facts) -> tuple[Gather, Expr]:
@@ -53,7 +53,7 @@ def words_stage(name: str, parts: Sequence[Expr], bits: int, axes: Sequence[Axis
     own, values = fresh_axes([each.axis for each in dimensions])
     array = Array(name, tuple(axis.extent for axis in own), word.dtype)
     stage = simplify_stage(plain_gather([array], own, [guarded_reads(substitute(word, values))]), facts)
-    return stage, cast(Read(array, tuple(each.index for each in dimensions)), INT32)
+    return stage, cast(Read(array, tuple(each.position for each in dimensions)), INT32)
 
 
 def _merged(word: Expr, index: Expr, moving: dict[Var, Index], facts: Facts) -> tuple[Expr, _Dimension] | None:
