@@ -132,6 +132,11 @@ def show(
         _print_artifact(artifact_of(each))
 
 
+def _timing_facts(artifact: Artifact, hardware: str) -> dict[str, object]:
+    name, target, origin = artifact.signature.name, artifact.code.target.name, artifact.schedule_origin
+    return {"version": 1, "name": name, "target": target, "hardware": hardware, "origin": origin}
+
+
 def bench(
     kernel: shared.OpOrKernel,
     args: shared.Args = None,
@@ -141,7 +146,7 @@ def bench(
     target: shared.TargetName = None,
     schedule: shared.ScheduleFile = None,
     precision: shared.Precision = None,
-    seconds: Annotated[float, Option(min=0.001, max=3600, metavar="S", help="How long to keep timing.")] = 1.0,
+    seconds: shared.Seconds = 1.0,
     as_json: shared.Json = False,
 ) -> None:
     """Time a kernel, with its arrays already in place. Inputs that are not files get random values."""
@@ -157,8 +162,8 @@ def bench(
     artifact, times = artifact_of(loaded), sorted(watch.samples(seconds))
     median, hardware = statistics.median(times), describe_hardware(artifact.code.target)
     if as_json:
-        facts = {"name": loaded.name, "target": loaded.target, "hardware": hardware, "origin": artifact.schedule_origin}
-        print(json.dumps({"version": 1, **facts, "seconds": median, "fastest": times[0], "samples": len(times)}))
+        facts = _timing_facts(artifact, hardware)
+        print(json.dumps({**facts, "seconds": median, "fastest": times[0], "samples": len(times)}))
         return
     print(f"{artifact.signature}\n{hardware}; {artifact.schedule_origin}")
     print(f"median {format_seconds(median)}, fastest {format_seconds(times[0])}, {len(times)} samples")
@@ -173,7 +178,7 @@ def profile(
     target: shared.TargetName = None,
     schedule: shared.ScheduleFile = None,
     precision: shared.Precision = None,
-    seconds: Annotated[float, Option(min=0.001, max=3600, metavar="S", help="How long to keep timing.")] = 1.0,
+    seconds: shared.Seconds = 1.0,
     as_json: shared.Json = False,
     trace: Annotated[
         str | None, Option("--trace", metavar="FILE", help="Write a Chrome trace, which Perfetto opens.")
@@ -199,8 +204,8 @@ def profile(
     for path in paths:
         write_atomically(path, json.dumps(chrome_trace(rows, f"{loaded.name} on {hardware}")).encode())
     if as_json:
-        facts = {"name": loaded.name, "target": loaded.target, "hardware": hardware, "origin": artifact.schedule_origin}
-        print(json.dumps({"version": 1, **facts, "seconds": rows.seconds, "stages": [vars(row) for row in rows]}))
+        facts = _timing_facts(artifact, hardware)
+        print(json.dumps({**facts, "seconds": rows.seconds, "stages": [vars(row) for row in rows]}))
         return
     print(
         artifact.signature,

@@ -27,6 +27,7 @@ TargetName = Annotated[
 ]
 ScheduleFile = Annotated[Path | None, Option("--schedule", metavar="FILE", help="A schedule file.")]
 Precision = Annotated[str | None, Option("--precision", metavar="NAME", help="exact (the default), fast or tf32.")]
+Seconds = Annotated[float, Option("--seconds", min=0.001, max=3600, metavar="S", help="How long to keep timing.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
