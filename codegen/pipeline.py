@@ -30,6 +30,7 @@ from tilewright.codegen.rewrite import (
     fusion,
     hoisting,
     layouts,
+    masking,
     narrow_weights,
     phases,
     reductions,
@@ -89,6 +90,10 @@ def _choose_layouts(work: Work) -> Work:
 
 def _rewrite(change: Callable[[Graph], Graph]) -> Callable[[Work], Work]:
     return lambda work: replace(work, graph=change(work.graph))
+
+
+def _skip_masked_terms(work: Work) -> Work:
+    return replace(work, graph=masking.skip_masked_terms(work.graph, unasked=isinstance(work.target, CpuTarget)))
 
 
 def _name_axes(graph: Graph) -> Graph:
@@ -184,6 +189,7 @@ PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "fold_into_scans": (_rewrite(scans.fold_into_scans), STAGES),
     "arrange_reductions": (_rewrite(hoisting.arrange_reductions), STAGES),
     "choose_reductions": (_rewrite(reductions.choose_reductions), STAGES),
+    "skip_masked_terms": (_skip_masked_terms, STAGES),
     "fold_scales": (_rewrite(scales.fold_scales), STAGES),
     "split_phases": (_rewrite(phases.split_phases), STAGES),
     "pad_operands": (_rewrite(reductions.pad_operands), STAGES),

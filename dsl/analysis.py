@@ -36,7 +36,7 @@ from tilewright.dsl.index import ONE, ZERO, Cond, Index, Max, Min, Phase, Var, p
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import adding, greatest, least
 from tilewright.dsl.stages import Scan, Scatter, Stage, Total
-from tilewright.dsl.tensors import Constant
+from tilewright.dsl.tensors import Constant, Previous
 from tilewright.dsl.work import estimate
 
 
@@ -111,7 +111,9 @@ def codes_in(factor: Expr) -> Read | None:
 
 
 def is_plain(read: Read) -> bool:
-    """Whether it can be made anywhere: its indices need no check, and no reduction."""
+    """Whether it can be made anywhere: its indices need no check, no reduction and no state of a scan."""
+    if any(isinstance(each.array, Previous) for each in reads(*read.indices)):
+        return False
     return not any(isinstance(node, Fail | Reduce | Total) for node in walk(*read.indices))
 
 

@@ -241,6 +241,8 @@ class Rewrites(NamedTuple):
     lines: Mapping[str, str | None] = {}  # where each `innermost` was asked for
     narrow_weights: frozenset[str] = frozenset()  # products that unpack their weights as they go
     dot_products: Mapping[str, str] = {}  # the axis whose neighbouring terms share a word
+    skipping_masked: frozenset[str] = frozenset()
+    placed: frozenset[str] = frozenset()  # these are computed inside the loops of another
 
 
 @dataclass(frozen=True, eq=False)

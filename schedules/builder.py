@@ -102,7 +102,7 @@ class Schedule:
         return self._add("store_at", place)
 
     def pack(self, tensor: str, **options: Any) -> Schedule:
-        """Read `tensor` through a copy. Options: `at`, `layout`, `last`, `narrow`, `image`."""
+        """Read `tensor` through a copy. Options: `at`, `layout`, `last`, `narrow`, `whole`, `image`."""
         return self._add("pack", tensor, **options)
 
     def accumulate(self, loop: str, **options: Any) -> Schedule:
@@ -128,6 +128,10 @@ class Schedule:
     def narrow_weights(self, enabled: bool = True) -> Schedule:
         """Unpack a float product's weights inside it, rather than in stages before it."""
         return self._add("narrow_weights", enabled)
+
+    def skip_masked(self, enabled: bool = True) -> Schedule:
+        """Leave out the terms that a mask of -inf on positions makes neutral."""
+        return self._add("skip_masked", enabled)
 
     def dot_product(self, axis: str) -> Schedule:
         """Take several terms of an integer sum of products at a time, along `axis`."""

@@ -100,6 +100,7 @@ class Pack(Directive):
     image: bool = False  # OpenCL: keep the copy, which must be of a constant, in an image2d_t
     last: int = -1
     narrow: bool = False  # copy the elements as they are stored, and convert them at each use
+    whole: bool = False  # for a stage inside another: copy once, before the outermost, rather than each time
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,13 @@ class DotProduct(Directive):
     """An integer sum of products takes two or four terms of `axis` at a time, from stages such as `x_words`."""
 
     axis: str
+
+
+@dataclass(frozen=True)
+class SkipMasked(Directive):
+    """The reduction leaves out the terms that a mask of -inf on positions makes neutral."""
+
+    enabled: bool = True
 
 
 @dataclass(frozen=True)
@@ -224,6 +232,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "fuse_reductions": FuseReductions,
     "hoist_reductions": HoistReductions,
     "narrow_weights": NarrowWeights,
+    "skip_masked": SkipMasked,
     "dot_product": DotProduct,
     "partition": Partition,
     "prefetch": Prefetch,

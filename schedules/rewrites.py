@@ -17,6 +17,7 @@ SETTLING = (
     | d.HoistReductions
     | d.DotProduct
     | d.NarrowWeights
+    | d.SkipMasked
 )
 
 
@@ -33,6 +34,8 @@ def rewrites_of(directives: d.StageDirectives) -> Rewrites:
         {name: each.where for name, each in layouts.items()},
         narrow_weights=frozenset(name for name, each in every if each == d.NarrowWeights()),
         dot_products={name: each.axis for name, each in every if isinstance(each, d.DotProduct)},
+        skipping_masked=frozenset(name for name, each in every if each == d.SkipMasked()),
+        placed=frozenset(name for name, each in every if isinstance(each, d.ComputeAt)),
     )
 
 
@@ -49,6 +52,8 @@ def with_rewrites(directives: d.StageDirectives, chosen: Rewrites) -> d.StageDir
             rewrites.append(d.HoistReductions())
         if name in chosen.narrow_weights:
             rewrites.append(d.NarrowWeights())
+        if name in chosen.skipping_masked:
+            rewrites.append(d.SkipMasked())
         if name in chosen.dot_products:
             rewrites.append(d.DotProduct(chosen.dot_products[name]))
         recorded[name] = listed if d.Inline() in listed else (*listed, *rewrites)

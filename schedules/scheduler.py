@@ -12,6 +12,7 @@ from tilewright.schedules import directives as d
 from tilewright.schedules.default import plain_loops
 from tilewright.schedules.plan.planner import Derived, Planner
 from tilewright.schedules.plan.plans import Plan
+from tilewright.schedules.plan.trimming import trim
 from tilewright.schedules.rewrites import SETTLING
 
 
@@ -40,6 +41,8 @@ def plan_graph(graph: Graph, directives: d.StageDirectives, target: Target) -> t
     for name in directives.keys() - set(known):
         where = next((directive.where for directive in directives[name]), None)
         raise ScheduleError(f"there is no stage {name!r}. {suggest(name, known)}", where)
+    for root in planner.roots if not target.can.work_groups else ():
+        trim(root)
     return planner.roots[::-1], used
 
 

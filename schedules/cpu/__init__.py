@@ -8,6 +8,7 @@ from tilewright.schedules.cpu.rows import rows_sketch
 from tilewright.schedules.cpu.scan import scan_sketch, stepwise_sketch
 from tilewright.schedules.cpu.scatter import scatter_sketch
 from tilewright.schedules.cpu.stream import stream_sketch
+from tilewright.schedules.cpu.strips import strips_sketch
 from tilewright.schedules.cpu.tile import tile_sketches
 from tilewright.schedules.directives import Directive
 from tilewright.schedules.patterns import Pattern
@@ -25,6 +26,8 @@ def sketches(stage: Stage, graph: Graph, target: CpuTarget) -> list[Sketch]:
     found = [*tile_sketches(pattern, target), *_plain(pattern, target, alone=False, threads=True)]
     found.sort(key=lambda sketch: sketch.cost)
     found = [sketch for sketch in found if sketch.cost <= 3 * found[0].cost]
+    if by_strips := strips_sketch(pattern, target, found[0].cost):  # its cost includes that of the producers
+        return [by_strips, *found]
     stepwise = stepwise_sketch(pattern, target)
     if stepwise is None:
         return found

@@ -163,9 +163,16 @@ def loop_operands(stage: Stage, array: Array, loaded: bool = False, narrow: bool
 
 
 def pack_by_loops(
-    stage: Stage, loops: Loops, array: Array, pack: Pack, fixed: list[Loop], name: Namer, unpacks: bool
+    stage: Stage,
+    loops: Loops,
+    array: Array,
+    pack: Pack,
+    fixed: list[Loop],
+    around: list[Loop],
+    name: Namer,
+    unpacks: bool,
 ) -> tuple[Stage, list[Gather]]:
-    """A copy with one axis for each loop, other than `fixed`, that the operand moves with.
+    """A copy with an axis for each loop that the operand moves with, of `around` and of its own beyond `fixed`.
 
     If the stage `unpacks` its weights, a copy of their integers holds the floats that it makes of them.
     """
@@ -175,7 +182,7 @@ def pack_by_loops(
     for loop in layout:
         if loop in fixed or layout.count(loop) > 1:
             raise ScheduleError(f"the layout names each loop once, from those inside `at`, but has {loop.name!r}")
-    moving = [loop for loop in loops.order if loop not in fixed and loop not in layout] + layout
+    moving = around + [loop for loop in loops.order if loop not in fixed and loop not in layout] + layout
     copies: list[Gather] = []
     swaps: dict[Expr, Expr] = {}
     factors = Analysis(stage).factors if unpacks and not pack.narrow else None

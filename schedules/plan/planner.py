@@ -182,11 +182,14 @@ class Planner:
             array = sources[pack.tensor]
             if array not in stage.producers:
                 stage = simplify_stage(self._with_inlined(stage), loops.facts)
-            place = _place_in(plan, pack.at) if pack.at else plan.place
+            place = _place_in(plan, pack.at) if pack.at else None if pack.whole else plan.place
+            if pack.whole and (pack.at or not pack.layout):
+                raise ScheduleError("a `whole` copy needs a `layout`, and takes no `at`: it is made before all loops")
             if pack.layout:
                 fixed = loops.order[: loops.order.index(place.loop) + 1] if pack.at and place else []
+                around = plan.place.around if plan.place and pack.whole else []
                 unpacks = stage.name in self.graph.rewrites.narrow_weights
-                plan.stage, copies = pack_by_loops(stage, loops, array, pack, fixed, self.names.fresh, unpacks)
+                plan.stage, copies = pack_by_loops(stage, loops, array, pack, fixed, around, self.names.fresh, unpacks)
             else:
                 outer = plan.place.around if plan.place else []
                 plan.stage, copies = pack_with_padding(stage, loops, array, pack, outer, self.names.fresh)

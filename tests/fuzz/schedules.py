@@ -59,6 +59,8 @@ def directive_schedule(random, program, target):
             with contextlib.suppress(ScheduleError):
                 graph_of(program, target, kept | asked)
                 kept |= asked
+        if stage.name in kept and stage.reduction and random.randrange(2):
+            kept[stage.name] += (d.SkipMasked(),)
     graph = graph_of(program, target, kept)
     chosen, places, around = {}, {}, {}
     for stage in reversed(graph.stages):
@@ -201,7 +203,8 @@ class Shaper:
         at = self.random.choice(["", self.random.choice(self.places())])
         layout = self.layout(at)
         last = 0 if not layout and len(self.directives) % 3 == 0 else -1
-        self.directives.append(d.Pack(tensor, at, layout, last=last, narrow=len(self.directives) % 4 == 1))
+        whole = self.placed and bool(layout) and not at and len(self.directives) % 2 == 0
+        self.directives.append(d.Pack(tensor, at, layout, whole=whole, last=last, narrow=len(self.directives) % 4 == 1))
 
     def prefetch(self, tensor):
         ahead, at = sorted(self.random.choices(self.places(), k=2), key=self.places().index)
