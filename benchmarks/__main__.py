@@ -1,4 +1,4 @@
-"""Time Tilewright beside PyTorch, ONNX Runtime and XNNPACK. TILEWRIGHT_NUM_THREADS sets the threads of all four."""
+"""Time Tilewright beside PyTorch, ONNX Runtime, XNNPACK and ncnn. TILEWRIGHT_NUM_THREADS sets the threads of all."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 
 Result = dict[str, Any]
 
-_PEERS = ("PyTorch", "ONNX Runtime", "XNNPACK")
+_PEERS = ("PyTorch", "ONNX Runtime", "XNNPACK", "ncnn")
 _COLUMNS = {"Row": -24, "Ours, ms": 8, "Layout": -6, "Rate": 12, "Of limit": 8, **dict.fromkeys(_PEERS, 12), "Ratio": 6}
 _MANY_FAULTS = 50
 

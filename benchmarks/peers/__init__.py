@@ -9,7 +9,12 @@ from typing import NamedTuple
 
 from benchmarks.workloads import Array, Data, Row
 
-_DISTRIBUTIONS = {"pytorch": ("torch",), "onnx_runtime": ("onnxruntime", "onnx"), "xnnpack": ("ai-edge-litert",)}
+_DISTRIBUTIONS = {
+    "pytorch": ("torch",),
+    "onnx_runtime": ("onnxruntime", "onnx"),
+    "xnnpack": ("ai-edge-litert",),
+    "ncnn": ("ncnn",),
+}
 
 
 class Contender(NamedTuple):

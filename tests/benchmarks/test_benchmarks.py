@@ -76,7 +76,7 @@ def test_shipped_entries_still_fit_their_rows():
 
 @pytest.mark.slow
 def test_every_peer_computes_the_same_layers(request):
-    need(len(peers.installed()) == 3, "the peers of the bench extra are not installed")
+    need(len(peers.installed()) == 4, "the peers of the bench extra are not installed")
     import torch
 
     request.addfinalizer(lambda: torch.set_grad_enabled(True))  # the peer turns it off for the whole process
@@ -89,7 +89,7 @@ def test_every_peer_computes_the_same_layers(request):
             contender.run()
             assert contender.is_right(want) and not contender.is_right(want + 1), (row.name, contender[:2])
             libraries.add(contender.library)
-    assert len(libraries) == 3
+    assert len(libraries) == 4
 
 
 @pytest.mark.slow
