@@ -47,7 +47,7 @@ def test_only_needed_products_count_as_work():
 
 
 def test_a_wrong_kernel_is_not_timed(monkeypatch):
-    def another_kernel(call):
+    def another_kernel(call, **_):
         return tw.compile(call.op, *call.tensors, **{**call.attributes, "mode": "bilinear"})
 
     monkeypatch.setattr(Call, "compile", another_kernel)
