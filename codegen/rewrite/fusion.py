@@ -41,10 +41,10 @@ def fuse_stages(graph: Graph) -> Graph:
             current[consumer.array] = simplify_stage(inline(producer, consumer), graph.facts)
             for source in producer.producers:
                 readers[source][consumer.array] = None
-        # In `v * sigmoid(v)`, only now does the sum `v` have a single consumer to be fused into.
+        # In `v * sigmoid(v)`, only now does `v` have a single consumer to be fused into.
         for source in producer.producers:
             readers[source].pop(array)
-            if source in current and len(readers[source]) == 1 and _reductions(current[source]):
+            if source in current and len(readers[source]) == 1:
                 pending.append(source)
     return graph.with_stages(_used(graph, list(current.values())))
 

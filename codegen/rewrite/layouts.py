@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from tilewright.dsl.analysis import summed_factors
+from tilewright.dsl.analysis import Walk, motion, summed_factors
 from tilewright.dsl.editing import AnyStage, swap_reads
 from tilewright.dsl.errors import ScheduleError, blame, suggest
 from tilewright.dsl.expr import Array, Read, Select, reductions
@@ -56,13 +56,18 @@ def _spanned(stage: Stage, weights: Read, lanes: int) -> list[int]:
     return [dim for dim in dims if len(dims) == 1 or estimate(stage.array.shape[dim]) >= lanes]
 
 
+def _resamples(stage: Stage, image: Read, dim: int) -> bool:
+    """Whether positions along `dim` of the result look up where to read. Lanes along it would have to gather."""
+    return any(motion(image, var).walk is Walk.LOADED for var in stage.at[dim].variables if not var.is_size)
+
+
 def _contraction(stage: Stage, fixed: set[Array], lanes: int) -> _Contraction | None:
     """The weights are an operand that spans one dimension of the result: a fixed one, or else not the batch's."""
     found: list[tuple[bool, int, Array]] = []
     for left, right in _operands(stage) if len(stage.at) > 2 else ():
         for weights, image in [(left, right), (right, left)] if left.array is not right.array else ():
             spanned = _spanned(stage, weights, lanes if weights.array in fixed else 0)
-            if len(spanned) == 1 and image.array not in fixed:
+            if len(spanned) == 1 and image.array not in fixed and not _resamples(stage, image, spanned[0]):
                 found.append((weights.array in fixed, spanned[0], image.array))
     _, channels, source = max(found, key=lambda each: each[:2], default=(False, 0, None))
     return _Contraction(source, channels) if source else None

@@ -43,6 +43,9 @@ def scatter_sketch(pattern: Pattern, target: CpuTarget) -> Sketch:
             inner = [name] if is_short else list(recipe.split(name, width, "peel", "step", "lane"))
         recipe.reorder([name for name in recipe.order if name not in tasks + inner] + inner)
         recipe.vectorize(inner[-1:])
+        if not row:  # the few updates of one point share their loads and their target's index
+            short = [dim.var.name for dim in pattern.spatial[-1:] if dim.fixed and dim.size <= 4]
+            recipe.unroll(name for name in short if name not in tasks)
         recipe.parallel(tasks)
         if row:
             terms = [dim for dim in pattern.spatial if dim not in apart]

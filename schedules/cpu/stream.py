@@ -82,6 +82,9 @@ def _wishes(sweep: Sweep) -> list[dict[str, int]]:
     wishes: list[dict[str, int]] = []
     if sweep.plain and taps > 1 and not pattern.phases and pattern.overlaps(sweep.plain[-1]):  # rows share their loads
         wishes += [{"rows": min((4, 5, 3), key=lambda rows: -sweep.plain[-1].size % rows)}, {"rows": 2}]
+    looks_up = any(read.static is None for read in sweep.stage.reads)
+    if sweep.plain and taps > 1 and looks_up and major and major.fixed and major.size <= 4:  # more sums in flight
+        wishes.append({"rows": 4, "taps": 0})
     if sweep.transposes:
         wishes += [{"rows": rows} for rows in (16, 8, 4) if rows <= sweep.lanes]
     row = -(-major.size // sweep.lanes) if major and major.fixed else 0  # in vectors

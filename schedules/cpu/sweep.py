@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.dsl.analysis import is_constant
+from tilewright.dsl.analysis import Walk, is_constant, motion
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.expr import reads
 from tilewright.dsl.limits import MAX_VECTOR_LANES
@@ -47,7 +47,9 @@ class Sweep:
 
         self.likely = with_likely_sizes(pattern) if self.placement.overlaps else pattern
         self.cycles = self._compute_cycles() + (memory_cycles(pattern) if threads else 0.0)
-        self.parallel = threads and is_worth_threads(pattern, self.cycles)
+        # No part of `cycles`, since producers have to be computed whichever sketch is chosen.
+        inside = sum(Pattern(stage, pattern.graph).work for stage, *_ in self.placement.members) / self.lanes
+        self.parallel = threads and is_worth_threads(pattern, self.cycles + inside)
 
     def _shares_reads(self, dim: Dim) -> bool:
         """Whether `dim` is short, and its points read the same image, or interleaved ones."""
@@ -79,6 +81,8 @@ class Sweep:
             return False
         if dim in self.pattern.phases:
             return True
+        if len(last) == 1 and dim.size > 2 and self._looks_up_pixels(before, dim):
+            return False
         if len(last) > 1:
             return dim.size <= 7 or size_of(last) < self.lanes
         # Shuffling windows out of short pixels is code enough without borders that are known only at run time.
@@ -86,14 +90,18 @@ class Sweep:
             return False
         return dim.size <= self.lanes // 2
 
+    def _looks_up_pixels(self, before: Dim, channels: Dim) -> bool:
+        """Whether loaded indices choose whole pixels. One load fetches each, where wider lanes would have to gather."""
+        chosen = [read for read in self.stage.reads if motion(read, before.var).walk is Walk.LOADED]
+        return bool(chosen) and all(self.pattern.stride(read, channels) == 1 for read in chosen)
+
     def _compute_cycles(self) -> float:
         pattern, major = self.pattern, self.major
         step = size_of([dim for dim in self.inner if dim not in pattern.phases])
         along = [pattern.stride(read, major) if major else 0 for read in self.stage.reads if read not in self.weights]
         loads = sum(load_cycles(stride and max(abs(stride) // step, 1), self.lanes) for stride in along)
         filled = min((major.size if major else 1) * step, self.lanes)
-        inside = sum(Pattern(stage, pattern.graph).work for stage, *_ in self.placement.members) / self.lanes
-        return (pattern.work / 3 + size_of(pattern.spatial + pattern.reducing) * loads) / filled + inside
+        return (pattern.work / 3 + size_of(pattern.spatial + pattern.reducing) * loads) / filled
 
     @cached_property
     def transposes(self) -> bool:

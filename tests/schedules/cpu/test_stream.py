@@ -56,3 +56,20 @@ def test_typical_sizes_shape_the_schedule_and_nothing_else():
 def test_bad_typical_sizes_are_refused(sizes, message):
     with pytest.raises(tw.Error, match=message):
         tw.compile(tw.ops.relu, tw.spec(("H", "W")), sizes=sizes)
+
+
+def test_looked_up_pixels_are_loaded_whole():
+    @tw.op
+    def resample(image, first, weights):
+        def taps(read, at):
+            return tw.sum(lambda r: weights[at, r] * read(tw.clip(first[at] + r, 0, 39)), 12)
+
+        rows = tw.compute((20, 40, 3), lambda i, j, k: taps(lambda y: image[y, j, k], i), name="rows")
+        return tw.compute((20, 20, 3), lambda i, j, k: taps(lambda x: rows[i, x, k], j))
+
+    rng = np.random.default_rng(0)
+    image = rng.integers(0, 256, (40, 40, 3), "uint8")
+    tables = tw.const(np.arange(-5, 35, 2, dtype="int32")), tw.const(rng.integers(-3, 4, (20, 12)).astype("float32"))
+    kernel = tw.compile(resample, image, *tables)
+    assert "masked.gather" not in kernel.source("llvm")
+    np.testing.assert_array_equal(kernel(image), resample.reference(image, *tables))
