@@ -86,7 +86,8 @@ class Sweep:
         if len(last) > 1:
             return dim.size <= 7 or size_of(last) < self.lanes
         # Shuffling windows out of short pixels is code enough without borders that are known only at run time.
-        if dim.size > 2 and self.pattern.reducing and not before.fixed:
+        has_windows = self.pattern.taps or before.var in self.pattern.analysis.tested
+        if dim.size > 2 and self.pattern.reducing and has_windows and not before.fixed:
             return False
         return dim.size <= self.lanes // 2
 
