@@ -1,4 +1,4 @@
-"""Time Tilewright beside PyTorch, ONNX Runtime, XNNPACK and ncnn. TILEWRIGHT_NUM_THREADS sets the threads of all."""
+"""Time Tilewright beside its peers. TILEWRIGHT_NUM_THREADS sets the threads of all."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _compare(rows: list[Row], effort: cpu.Effort, with_peers: bool, results: dic
         except Exception:  # the other rows are still worth having; the exit status tells
             results["failed"].append(row.name)
             print(f"{row.name} failed:\n{traceback.format_exc(-4)}", file=sys.stderr, flush=True)
-    print("\nTimes are in ms. Ratio is the fastest peer's time over ours.")
+    print("\nTimes are in ms. Ratio is the fastest peer's time over ours; the last column holds all to NCHW.")
     for result in results["rows"]:
         for remark in report.remarks(result):
             print(remark)

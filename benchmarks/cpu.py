@@ -51,12 +51,13 @@ def _limit(row: Row, threads: int) -> dict[str, float]:
 
 
 def time_the_hopeful(runs: Mapping[Key, Callable[[], object]], effort: Effort) -> tuple[Timings, Timings]:
-    """The timings of the variants that may be their library's best, and those of all."""
+    """The timings of the variants that may be their library's best or are NCHW, and those of all."""
     first = alternate(runs, 1, effort.seconds)
     hopeful = {
         key: run
         for key, run in runs.items()
-        if first[key].seconds <= _HOPELESS * min(each.seconds for other, each in first.items() if other[0] == key[0])
+        if key[1] == "NCHW"
+        or first[key].seconds <= _HOPELESS * min(each.seconds for other, each in first.items() if other[0] == key[0])
     }
     final = alternate(hopeful, effort.rounds, effort.seconds)
     return final, first | final
@@ -92,6 +93,7 @@ def measure(row: Row, effort: Effort, with_peers: bool, precision: str = "exact"
         best.setdefault(library, {"variant": variant, **timing._asdict()})
     ours, limit = best.pop(OURS), _limit(row, threads)
     fastest = next(iter(best), None)
+    in_nchw = [timing.seconds for (library, variant), timing in final.items() if library != OURS and variant == "NCHW"]
     return {
         "name": row.name,
         "row": vars(row),
@@ -102,6 +104,7 @@ def measure(row: Row, effort: Effort, with_peers: bool, precision: str = "exact"
         "peers": best,
         "fastest_peer": fastest,
         "ratio": best[fastest]["seconds"] / ours["seconds"] if fastest else None,
+        "nchw_ratio": min(in_nchw) / final[OURS, "NCHW"].seconds if in_nchw and len(row.x) == 4 else None,
         "limit": limit,
         "share_of_limit": limit["seconds"] / ours["seconds"],
         "variants": {" ".join(key): timing.seconds for key, timing in timings.items()},

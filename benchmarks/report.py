@@ -9,8 +9,17 @@ from typing import Any
 
 Result = dict[str, Any]
 
-_PEERS = ("PyTorch", "ONNX Runtime", "XNNPACK", "ncnn")
-_COLUMNS = {"Row": -24, "Ours, ms": 8, "Layout": -6, "Rate": 12, "Of limit": 8, **dict.fromkeys(_PEERS, 12), "Ratio": 6}
+_PEERS = ("PyTorch", "ONNX Runtime", "XNNPACK", "ncnn", "OpenVINO")
+_COLUMNS = {
+    "Row": -24,
+    "Ours, ms": 8,
+    "Layout": -6,
+    "Rate": 12,
+    "Of limit": 8,
+    **dict.fromkeys(_PEERS, 12),
+    "Ratio": 6,
+    "In NCHW": 7,
+}
 _MANY_FAULTS = 50
 
 
@@ -38,7 +47,7 @@ def table_line(result: Result) -> str:
             f"{amount / ours['seconds'] / 1e9:.0f} {unit}",
             f"{result['share_of_limit']:.0%}",
             *peers,
-            f"{result['ratio']:.2f}x" if result["ratio"] else "",
+            *(f"{result[key]:.2f}x" if result[key] else "" for key in ("ratio", "nchw_ratio")),
         ]
     )
 
@@ -62,9 +71,14 @@ def summary(results: Sequence[Result]) -> dict[str, dict[str, Any]]:
     sets: dict[str, dict[str, float]] = {}
     for result in results:
         row = result["row"]
-        for name in [row["set"], *["deconv"] * (row["set"] == "core" and row["op"] == "deconv2d")]:
-            if result["ratio"]:
-                sets.setdefault(name, {})[result["name"]] = result["ratio"]
+        ratios = {row["set"]: result["ratio"], f"{row['set']}, all in NCHW": result.get("nchw_ratio")}
+        if row["set"] == "core" and row["op"] == "deconv2d":
+            ratios["deconv"] = result["ratio"]
+        if row["set"] == "core" and row["op"] != "images2neibs":  # no peer has a real operator for those
+            ratios["core without patches"] = result["ratio"]
+        for name, ratio in ratios.items():
+            if ratio:
+                sets.setdefault(name, {})[result["name"]] = ratio
     return {name: mean_and_worst(ratios) for name, ratios in sets.items()}
 
 

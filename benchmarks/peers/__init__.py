@@ -14,6 +14,7 @@ _DISTRIBUTIONS = {
     "onnx_runtime": ("onnxruntime", "onnx"),
     "xnnpack": ("ai-edge-litert",),
     "ncnn": ("ncnn",),
+    "open_vino": ("openvino", "onnx", "onnxruntime"),
 }
 
 

@@ -15,7 +15,7 @@ from benchmarks.peers import Contender
 from benchmarks.workloads import LEAKY_SLOPE, Array, Data, Row, agrees, from_layout, to_layout
 
 
-def _operator(row: Row) -> tuple[str, dict[str, Any]] | None:
+def operator_of(row: Row) -> tuple[str, dict[str, Any]] | None:
     window = {"kernel_shape": [row.kernel] * 2, "strides": [row.stride] * 2, "pads": [row.pad] * 4}
     convolution = {**window, "group": row.groups, "dilations": [row.dilation] * 2}
     nearest = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -32,9 +32,9 @@ def _operator(row: Row) -> tuple[str, dict[str, Any]] | None:
     return operators.get(row.op)
 
 
-def _model(row: Row, data: Data, layout: str, feeds: dict[str, Array], out: Array) -> bytes:
+def model_of(row: Row, data: Data, layout: str, feeds: dict[str, Array], out: Array) -> bytes:
     """ONNX has no NHWC operators; between two transposes, the runtime is free to use its own."""
-    operator = _operator(row)
+    operator = operator_of(row)
     assert operator
     constants = {f"constant{position}": array for position, array in enumerate(data.constants)}
     if row.op == "upsample2d":
@@ -76,11 +76,11 @@ def _contender(row: Row, data: Data, layout: str, threads: int) -> Contender:
         planes = np.arange(math.prod(row.x[:2]), dtype=np.int64).reshape(*row.x[:2], 1, 1)
         feeds["indices"] = data.inputs[1] + planes * math.prod(row.out_shape[2:])
     out = to_layout(np.zeros(row.out_shape, row.dtype), layout)
-    run = bound_session(_model(row, data, layout, feeds, out), list(feeds.values()), out, threads)
+    run = bound_session(model_of(row, data, layout, feeds, out), list(feeds.values()), out, threads)
     return Contender("ONNX Runtime", layout, run, lambda want: agrees(from_layout(out, layout), want))
 
 
 def contenders(row: Row, data: Data, threads: int) -> Iterator[Contender]:
-    if _operator(row):
+    if operator_of(row):
         for layout in ("NCHW",) if row.op == "max_unpool2d" else row.layouts:
             yield _contender(row, data, layout, threads)

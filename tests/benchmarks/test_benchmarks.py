@@ -60,7 +60,7 @@ def test_summary():
     ratios = {"deconv_unet": 4.0, "maxpool_resnet": 0.25, "matmul_bert": 2.0}
     found = report.summary([{"name": name, "row": vars(ROWS[name]), "ratio": ratio} for name, ratio in ratios.items()])
     assert {name: each["geometric_mean"] for name, each in found.items()} == pytest.approx(
-        {"core": 1, "deconv": 4, "general": 2}
+        {"core": 1, "core without patches": 1, "deconv": 4, "general": 2}
     )
     assert found["core"]["worst_row"] == "maxpool_resnet"
 
@@ -76,7 +76,7 @@ def test_shipped_entries_still_fit_their_rows():
 
 @pytest.mark.slow
 def test_every_peer_computes_the_same_layers(request):
-    need(len(peers.installed()) == 4, "the peers of the bench extra are not installed")
+    need(len(peers.installed()) >= 3, "the peers of the bench extra are not installed")
     import torch
 
     request.addfinalizer(lambda: torch.set_grad_enabled(True))  # the peer turns it off for the whole process
@@ -89,7 +89,7 @@ def test_every_peer_computes_the_same_layers(request):
             contender.run()
             assert contender.is_right(want) and not contender.is_right(want + 1), (row.name, contender[:2])
             libraries.add(contender.library)
-    assert len(libraries) == 4
+    assert len(libraries) == len(peers.installed())
 
 
 @pytest.mark.slow
@@ -99,3 +99,10 @@ def test_the_command(tmp_path, mode):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert "| upsample_yolo" in done.stdout
     assert [row["name"] for row in json.loads((tmp_path / "r").read_text())["rows"]] == ["upsample_yolo"]
+
+
+def test_patches_and_nchw_have_means_of_their_own():
+    ratios = {"neibs_3x3": (16.0, 16.0), "deconv_unet": (4.0, 0.25)}
+    results = [{"name": name, "row": vars(ROWS[name]), "ratio": a, "nchw_ratio": b} for name, (a, b) in ratios.items()]
+    means = {name: each["geometric_mean"] for name, each in report.summary(results).items()}
+    assert means == pytest.approx({"core": 8, "core, all in NCHW": 2, "core without patches": 4, "deconv": 4})
