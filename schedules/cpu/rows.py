@@ -51,7 +51,12 @@ def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
             steps, vector = recipe.split(vector, width, "peel", "step", "lane")
             terms.append(steps)
         outer = [(dim.var.name, dim.size) for dim in pattern.spatial]
-        recipe.reorder([*[name for name, _ in outer], *single_terms(pattern), *terms, vector])
+        together: list[str] = []
+        if (count := int(choices.get("rows", 1))) > 1:
+            blocks, unrolled = recipe.split(outer[-1][0], count, "peel", "block", "unrolled")
+            outer[-1], together = (blocks, -(-outer[-1][1] // count)), [unrolled]
+        recipe.reorder([*[name for name, _ in outer], *single_terms(pattern), *terms, *together, vector])
+        recipe.unroll(together)
         recipe.vectorize([vector])
         if threads and is_worth_threads(pattern, cost):
             recipe.parallel(task_loops(outer))
@@ -59,4 +64,9 @@ def rows_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
 
     vectors = 4 if vector_count >= 8 and row.fixed else 2 if vector_count >= 2 else 1
     space = tuple(count for count in (1, 2, 4) if count * lanes <= MAX_VECTOR_LANES)
+    last = pattern.spatial[-1] if pattern.spatial else None
+    if last and last.size >= 16 and pattern.factors and any(last.var not in x.variables for x in pattern.factors):
+        # Rows that run together share the loads of one factor, and memory serves several streams faster than one.
+        offers = {"vectors": space, "rows": (1, 2, 4, 8)}
+        return Sketch("rows", offers, {"vectors": min(vectors, 2, space[-1]), "rows": 4}, cost, directives)
     return Sketch("rows", {"vectors": space}, {"vectors": min(vectors, space[-1])}, cost, directives)
