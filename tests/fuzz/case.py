@@ -109,7 +109,7 @@ def draw_op(random, target, large=False, precision="exact"):
     longest = random.choice(LONGEST_SOURCES)
     while len((op := random_op(random, large))[0]) > longest:
         pass
-    if not large and not random.randrange(12):
+    if not large and random.randrange(12) == 11:
         op = random_pipeline(random)
     return Case(*op, "", target, random.randrange(1000), random.randrange(8) == 7, precision=precision)
 
