@@ -26,17 +26,26 @@ class _Suspect(NamedTuple):
     value: Expr | None
 
 
-def _suspects(cond: Expr, holds: bool, guarded: Expr) -> Iterator[_Suspect]:
-    """Of two values that are compared, the one that `guarded` uses is named."""
-    if isinstance(cond, Call) and cond.op in ("and", "or", "not"):
-        for part in cond.args:
-            yield from _suspects(part, holds != (cond.op == "not"), guarded)
-        return
+def _suspects(root: Expr, guarded: Expr) -> Iterator[_Suspect]:
+    """Each part once, however often `root` shares it."""
+    pending, seen, used = [(root, True)], set(), set(walk(guarded))
+    while pending:
+        cond, holds = part = pending.pop()
+        if part in seen:
+            continue
+        seen.add(part)
+        if isinstance(cond, Call) and cond.op in ("and", "or", "not"):
+            pending += [(arg, holds != (cond.op == "not")) for arg in reversed(cond.args)]
+        else:
+            yield _suspect(cond, holds, used)
+
+
+def _suspect(cond: Expr, holds: bool, used: set[Expr]) -> _Suspect:
+    """Of two values that are compared, one that is `used` is named."""
     compared = cond.args if isinstance(cond, Call) and cond.op in ("lt", "le", "eq", "ne") else ()
     data = [_unwidened(side) for side in compared if side.dtype != BOOL and reads(side)]
-    used = set(walk(guarded))
     data.sort(key=lambda side: side not in used)
-    yield _Suspect(call("not", cond) if holds else cond, data[0] if data else None)
+    return _Suspect(call("not", cond) if holds else cond, data[0] if data else None)
 
 
 def _unwidened(value: Expr) -> Expr:
@@ -78,7 +87,7 @@ def checks_of(root: Expr, mask: Expr, evaluate: Callable[[Expr], Expr], codes: d
             here = failed
             if len(guards) > 1:
                 here = logic("and", mask, evaluate(call("and", paths[guard], call("not", guard.cond))))
-            suspects = list(_suspects(guard.cond, True, guard.then))
+            suspects = list(_suspects(guard.cond, guard.then))
             kinds: dict[str, list[tuple[Expr, Expr]]] = {}
             for broken, value in suspects:
                 if value is not None:

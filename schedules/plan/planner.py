@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.dsl.analysis import Role
-from tilewright.dsl.conditions import all_of
+from tilewright.dsl.conditions import TRUE, all_of
 from tilewright.dsl.editing import AnyStage, inline, redirect, simplify_stage, substitute_axes, substitute_reduction
 from tilewright.dsl.errors import ScheduleError, blame, suggest
 from tilewright.dsl.expr import Array, Read, can_fail, reads
+from tilewright.dsl.extents import longest_run
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Index, Var
 from tilewright.dsl.names import Names
@@ -278,6 +279,10 @@ def _readings(array: Array, reader: Plan, place: Place) -> list[Reading]:
     if reader is place.host and isinstance(stage, Scan):  # its states are set before its steps, and their guards
         outside |= any(read.array is array for state in stage.states for read in reads(state.start))
         outside |= any(read.array is array for x in stage.states for read in reads(x.next)) and in_reduction
+    if reader is place.host and in_reduction:  # where a loop ends is found before the reduction starts
+        where = stage.where if isinstance(stage, Scatter) else stage.reduction.where if stage.reduction else TRUE
+        ends = [longest_run(loop.var, where, ())[0] for loop in host if loop.open]
+        outside |= any(read.array is array for read in reads(*ends))
     if outside:
         raise ScheduleError(
             f"cannot compute it inside {place.host.stage.name}.{place.loop.name}: {stage.name} also reads it "

@@ -1,5 +1,6 @@
 """What a pack refuses to copy."""
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -12,3 +13,19 @@ def test_nothing_is_copied_along_an_axis_whose_length_is_loaded():
 
     with pytest.raises(tw.Error, match="length depends on data"):
         tw.compile(ragged, tw.spec((9,)), tw.spec((4,), "int32"), schedule=tw.Schedule().pack("x", layout=["k"]))
+
+
+def test_a_length_is_not_copied_inside_the_loop_that_it_ends():
+    @tw.op
+    def counts(lengths):
+        return tw.compute((4,), lambda i: tw.sum(lambda k: k, lengths[i]))
+
+    lengths = np.int32([0, 3, 1, 5])
+    assert tw.compile(counts, lengths, schedule=tw.Schedule().pack("lengths", at="i"))(lengths).tolist() == [
+        0,
+        3,
+        0,
+        10,
+    ]
+    with pytest.raises(tw.Error, match="also reads it outside that loop"):
+        tw.compile(counts, lengths, schedule=tw.Schedule().pack("lengths", at="k"))
