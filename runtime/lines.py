@@ -23,11 +23,9 @@ def place_of(stage: str, fused: Sequence[str], lines: Mapping[str, str]) -> str:
 
 
 def with_lines(axes: str, lines: Mapping[str, str]) -> str:
-    """The text of `source("axes")`, with a line under each stage that says where it was written."""
+    """The text of `source("axes")`, with a last line for each stage that says where it was written."""
     result = []
-    for line in axes.splitlines():
-        result.append(line)
-        name = re.fullmatch(r"stage (.*?)( \((scatter|scan).*\))?", line)
-        if name and name[1] in lines:
-            result.append(f"    written at: {lines[name[1]]}")
-    return "\n".join(result) + "\n"
+    for stage in re.split(r"^(?=stage )", axes, flags=re.MULTILINE):
+        name = re.match(r"stage (.*?)( \((scatter|scan).*\))?$", stage, re.MULTILINE)
+        result += [stage, f"    written at: {lines[name[1]]}\n" if name and name[1] in lines else ""]
+    return "".join(result)

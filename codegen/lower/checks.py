@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright.codegen import ir
@@ -12,6 +12,8 @@ from tilewright.dsl.conditions import FALSE, TRUE
 from tilewright.dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_integer
 from tilewright.dsl.expr import Bitcast, Call, Cast, Fail, Select, call, cast, reached, reads, walk
 from tilewright.dsl.nodes import Expr
+
+_MOST_PARTS = 128  # room for two comparisons on each axis of a read
 
 
 class Failure(NamedTuple):
@@ -26,25 +28,26 @@ class _Suspect(NamedTuple):
     value: Expr | None
 
 
-def _suspects(root: Expr, guarded: Expr) -> Iterator[_Suspect]:
-    """Each part once, however often `root` shares it."""
-    pending, seen, used = [(root, True)], set(), set(walk(guarded))
-    while pending:
-        cond, holds = part = pending.pop()
-        if part in seen:
-            continue
-        seen.add(part)
+def _suspects(root: Expr, guarded: Expr) -> list[_Suspect]:
+    """No one value explains a very long condition, so that is a single suspect."""
+    pending, found = [(root, True)], []
+    for _ in range(_MOST_PARTS):
+        cond, holds = pending.pop()
         if isinstance(cond, Call) and cond.op in ("and", "or", "not"):
             pending += [(arg, holds != (cond.op == "not")) for arg in reversed(cond.args)]
         else:
-            yield _suspect(cond, holds, used)
+            found.append((cond, holds))
+        if not pending:
+            return [_suspect(cond, holds, guarded) for cond, holds in found]
+    return [_Suspect(call("not", root), None)]
 
 
-def _suspect(cond: Expr, holds: bool, used: set[Expr]) -> _Suspect:
-    """Of two values that are compared, one that is `used` is named."""
+def _suspect(cond: Expr, holds: bool, guarded: Expr) -> _Suspect:
+    """Of two values that are compared, the one that `guarded` uses is named."""
     compared = cond.args if isinstance(cond, Call) and cond.op in ("lt", "le", "eq", "ne") else ()
     data = [_unwidened(side) for side in compared if side.dtype != BOOL and reads(side)]
-    data.sort(key=lambda side: side not in used)
+    if len(data) > 1:
+        data.sort(key=lambda side: side not in walk(guarded))
     return _Suspect(call("not", cond) if holds else cond, data[0] if data else None)
 
 
@@ -76,18 +79,20 @@ def checks_of(root: Expr, mask: Expr, evaluate: Callable[[Expr], Expr], codes: d
             failed, value = ir.splat(failed, lanes), ir.splat(value, lanes)
         checks.append(ir.Check(failed, codes.setdefault(failure, len(codes) + 1), value))
 
-    for node, path in paths.items():
-        if not isinstance(node, Fail):
-            continue
-        failed = logic("and", mask, evaluate(path))
-        users = [user for user in paths if node in user.operands]
+    users_of: dict[Expr, list[Expr]] = {node: [] for node in paths if isinstance(node, Fail)}
+    for user in paths:
+        for operand in users_of.keys() & user.operands:
+            users_of[operand].append(user)
+    for node, users in users_of.items():
+        assert isinstance(node, Fail)
+        failed = logic("and", mask, evaluate(paths[node]))
         guards = [user for user in users if isinstance(user, Select) and user.otherwise is node]
         is_explained = bool(guards) and guards == users and failed is not FALSE
         for guard in guards if is_explained else ():
             here = failed
             if len(guards) > 1:
                 here = logic("and", mask, evaluate(call("and", paths[guard], call("not", guard.cond))))
-            suspects = list(_suspects(guard.cond, guard.then))
+            suspects = _suspects(guard.cond, guard.then)
             kinds: dict[str, list[tuple[Expr, Expr]]] = {}
             for broken, value in suspects:
                 if value is not None:

@@ -26,4 +26,6 @@ def test_the_work_of_normalising_is_linear_in_the_stages():
             sys.setprofile(None)
         return count[0]
 
-    assert calls(24) < 4.4 * calls(6)
+    calls(2)  # imports are no part of the work
+    short, middle, long = map(calls, (6, 12, 24))
+    assert long - middle < 2.2 * (middle - short)

@@ -1,5 +1,6 @@
 """The whole code generator on very large ops, and on names that mean something to LLVM or OpenCL C."""
 
+import importlib
 import inspect
 
 import numpy as np
@@ -42,6 +43,7 @@ def shared(x, *, length, kind="value"):
 )
 def test_work_grows_in_proportion_to_the_op(op, kind, length):
     tw.compile(op, ROW, length=2, kind=kind)  # imports are no part of the work
+    importlib.import_module("sympy")
     kernels = []
     half, whole = (
         calls_made(lambda n=n: kernels.append(tw.compile(op, ROW, length=n, kind=kind))) for n in (length // 2, length)

@@ -74,7 +74,7 @@ def test_a_view_and_the_table():
 
 
 def test_lines_follow_an_op_that_moves_though_its_code_is_cached(monkeypatch):
-    assert "stage active\n    written at: folder/mine.py:7\n" in tw.compile(layers(), X, W).source("axes")
+    assert "    written at: folder/mine.py:7\n" in tw.compile(layers(), X, W).source("axes").split("stage active")[1]
     monkeypatch.setattr(importlib.import_module("tilewright.codegen.pipeline"), "build", None)
     moved = tw.compile(layers("other.py", 10), X, W)
     assert "written at: other.py:17" in moved.source("axes") and "mine.py" not in moved.source("axes")

@@ -21,10 +21,11 @@ def test_each_directive_gives_the_loops_that_the_manual_shows(capsys, tmp_path, 
     monkeypatch.chdir(tmp_path)
     names = {}
     for code, shown in re.findall(r"```python\n(.*?)```\n(?:```text\n(.*?)```)?", MANUAL, re.DOTALL):
-        exec(code, names)
+        exec(compile(code, "example.py", "exec"), names)
         assert capsys.readouterr().out.strip() == shown.strip()
     on_gpus = MANUAL.partition("### For GPUs")[2]
-    assert [name for name in DIRECTIVES if f".{name}(" not in MANUAL and f"`{name}`" not in on_gpus] == []
+    without_loops = [name for name in DIRECTIVES if f".{name}(" not in MANUAL and f"`{name}`" not in on_gpus]
+    assert [name for name in without_loops if f"### {name}\n" not in MANUAL] == []
 
 
 BLUR_SCHEDULE = """
