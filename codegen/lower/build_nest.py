@@ -101,8 +101,9 @@ class _Builder:
         )
         meet: Nest = (Barrier(),) if states.are_shared else ()
         last = max(position for position, loop in enumerate(loops) if loop.role is Role.STEP)
-        if block := transposable_block(stage, self.plan, loops, guards, self.stored):
-            steps = self._around(loops[:last], block, guards, partial(transposed_steps, stage, states, self.loops))
+        if block := transposable_block(stage, self.plan, loops, guards):
+            turned = partial(transposed_steps, stage, states, self.loops, self._localise)
+            steps = self._around(loops[:last], block, guards, turned)
         else:
             steps = self._around(
                 loops[: last + 1], loops[last + 1 :], guards, lambda *inner: self._points(stage, *inner) + meet

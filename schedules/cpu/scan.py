@@ -1,15 +1,20 @@
 """The sketches for scans: threads and lanes take the axes that owe nothing to each other, around and inside the steps.
 
 vectors   of the lanes' axis that one step covers; a few stay in registers, and more stream through memory
+chained   whether the scans that feed this one run strip by strip inside it, so that their results stay in cache
 parts     that a long running total with nothing beside it is cut into
 """
 
 from __future__ import annotations
 
-from tilewright.dsl.analysis import Role
-from tilewright.dsl.expr import can_fail
+from collections.abc import Sequence
+
+from tilewright.dsl.analysis import Analysis, Role
+from tilewright.dsl.expr import can_fail, reads
+from tilewright.dsl.index import Var
 from tilewright.dsl.limits import MAX_VECTOR_LANES
-from tilewright.dsl.stages import Scan
+from tilewright.dsl.stages import Graph, Scan
+from tilewright.dsl.tensors import Previous
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules import directives as d
 from tilewright.schedules.cpu.common import is_worth_threads, lane_count, load_cycles, memory_cycles, task_loops
@@ -21,6 +26,7 @@ from tilewright.schedules.stepwise import stepwise_scan
 _IN_REGISTERS = 8  # vectors of state
 _LONG = 2**15  # steps, from which two passes in lanes beat one along a single chain
 _PARTS = (1, 64, 256)
+_BYTES_AHEAD = 2048  # of each array, that are asked for when a strip skips from row to row
 
 
 def _dims(pattern: Pattern, role: Role) -> list[Dim]:
@@ -50,6 +56,13 @@ def scan_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
     default = {
         "vectors": 1 if along_rows or not across else _strip(count, bool(coupled), size_of(points) // across.size)
     }
+    feeders = [] if alone or not across or coupled else _feeders(stage, [dim.var for dim in points], pattern.graph)
+    if feeders:
+        held = lanes * size_of(steps) * sum(array.dtype.itemsize for scan in feeders for array in scan.arrays)
+        fitting = [n for n in (1, 2, 4, 8, 16, 32, 64) if n <= default["vectors"] and n * held <= target.l2_bytes // 2]
+        space["chained"] = 0, 1
+        default["chained"] = int(bool(fitting) and pattern.bytes(stage.array) >= target.l2_bytes)
+        default["vectors"] = fitting[-1] if default["chained"] else default["vectors"]
     is_divisible = pattern.analysis.running_total and not can_fail(*stage.expressions) and not alone
     if is_divisible and steps and size_of(points) < lanes // 2 and steps[0].size >= _LONG:
         space["parts"], default["parts"] = _PARTS, _PARTS[1]
@@ -83,12 +96,47 @@ def scan_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
             else:
                 outer.append((strip, -(-across.size // width)))
             recipe.reorder([*dict(outer), step, *in_step, *inner, *terms, lane])
+            if steps and not coupled and not terms:
+                recipe.add(*_next_rows(pattern, target, steps[0], across, width, [step, *inner][-1]))
         recipe.vectorize([lane])
         if threads and is_worth_threads(pattern, cost):
             recipe.parallel(task_loops(outer))
-        return {stage.name: recipe.finish()}
+        inside = {scan.name: (d.ComputeAt(f"{stage.name}.{outer[-1][0]}"),) for scan in feeders}
+        return {stage.name: recipe.finish(), **(inside if choices.get("chained") else {})}
 
     return Sketch("scan", space, default, cost, directives)
+
+
+def _feeders(stage: Scan, points: Sequence[Var], graph: Graph) -> list[Scan]:
+    """The chain of scans before `stage` in which each of its `points` needs one cell, and no other reader does."""
+    for scan in [graph.stage_of.get(array) for array in stage.producers]:
+        if not isinstance(scan, Scan) or graph.is_result(scan) or scan.name in graph.pinned:
+            continue
+        uses = [read for read in stage.reads if read.array in scan.arrays]
+        free = {var.index: var for var in Analysis(scan).independent}
+        own = [
+            free[position]
+            for var in points
+            for at, position in enumerate(scan.at)
+            if position in free and uses and all(read.indices[at] is var.index for read in uses)
+        ]
+        is_private = all(graph.consumers[array] == [stage] for array in scan.arrays)
+        is_in_steps = not any(read.array in scan.arrays for state in stage.states for read in reads(state.start))
+        if is_private and is_in_steps and len(own) == len(points) and not (stage.reduction or scan.reduction):
+            return [scan, *_feeders(scan, own, graph)]
+    return []
+
+
+def _next_rows(pattern: Pattern, target: CpuTarget, step: Dim, across: Dim, width: int, at: str) -> list[d.Prefetch]:
+    """No hardware prefetcher follows a strip from one row of a large array to the next."""
+    return [
+        d.Prefetch(array.name, at, -(-_BYTES_AHEAD // (width * array.dtype.itemsize)), step.var.name)
+        for array, access in {each.array: each for each in [*pattern.stage.reads, pattern.store]}.items()
+        if not isinstance(array, Previous)
+        and pattern.bytes(array) >= target.l2_bytes
+        and pattern.stride(access, across) == 1
+        and abs(pattern.stride(access, step) or 0) > width
+    ]
 
 
 def _strip(count: int, coupled: bool, others: int) -> int:

@@ -83,6 +83,18 @@ def test_steps_along_the_dense_axis_are_transposed_in_blocks():
     np.testing.assert_array_equal(kernel(x), x.cumsum(1))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_scan_that_feeds_another_runs_strip_by_strip_inside_it(axis):
+    @tw.op
+    def there_and_back(x):
+        return running_sum(running_sum(x, axis=axis), axis=axis, reverse=True)
+
+    x = RANDOM.integers(-9, 9, (1001, 1203), dtype="int32")
+    kernel = tw.compile(there_and_back, x)
+    assert "compute_at" in kernel.source("schedule") and ("_turned" in kernel.source("loops")) == bool(axis)
+    assert np.array_equal(kernel(x), np.flip(np.flip(x.cumsum(axis), axis).cumsum(axis), axis))
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_one_long_sum_is_cut_into_parts(reverse, target):
     x = RANDOM.integers(-9, 9, 100_003, "int32")

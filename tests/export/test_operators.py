@@ -18,6 +18,17 @@ def floats(*shape):
     return random.standard_normal(shape).astype(np.float32)
 
 
+@tw.op
+def recurrences(x):
+    """A scan, and a sum whose length is loaded."""
+    smooth = tw.scan(x.shape, lambda prev, n, c, y, i: prev[n, c, y] / 2 + x[n, c, y, i])
+
+    def total(*at):
+        return tw.sum(lambda r: smooth.get((*at[:3], r)), tw.abs(3 * x[at]).astype("int32"))
+
+    return tw.compute(x.shape, total)
+
+
 # An op, its inputs, its constants and its attributes. Axes 0, 2 and 3 of the inputs can be symbolic.
 CASES = [
     (
@@ -37,6 +48,7 @@ CASES = [
     (ops.images2neibs, [floats(1, 3, 7, 20)], [], {"kernel": 3, "padding": 1}),
     (ops.upsample2d, [random.integers(0, 256, (1, 3, 5, 37), np.uint8)], [], {"scale": 2}),
     (ops.upsample2d, [floats(1, 2, 5, 18)], [], {"scale": 2, "mode": "bilinear"}),
+    (recurrences, [floats(1, 2, 5, 18)], [], {}),
 ]
 
 PRELUDE = """

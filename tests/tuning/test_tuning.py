@@ -61,6 +61,12 @@ def window_sum(x):
 
 
 @tw.op
+def smoothed_prefixes(x, lengths):
+    smooth = tw.scan(x.shape, lambda prev, i, t: prev[i] / 2 + x[i, t])
+    return tw.compute(lengths.shape, lambda i: tw.sum(lambda r: smooth[i, r], lengths[i]))
+
+
+@tw.op
 def network(x, first, second):
     x = tw.ops.matmul(tw.ops.matmul(x, first), first)
     return tw.ops.softmax(tw.ops.matmul(x, second))
@@ -274,6 +280,7 @@ def test_a_damaged_trial_store_is_reported_and_done_without():
 def test_work_is_counted_from_the_definition():
     program = program_of(tw.ops.matmul, tw.spec(("m", 5)), tw.spec((5, 7)))
     assert (operation_count(program, {"m": 3}), byte_count(program, {"m": 3})) == (2 * 3 * 5 * 7, 4 * (15 + 35 + 21))
+    assert operation_count(program_of(smoothed_prefixes, tw.spec((3, 5)), tw.spec((3,), "int32")), {}) < 60
 
 
 @pytest.mark.parametrize(
@@ -484,3 +491,13 @@ def test_turns_cancel_a_machine_that_keeps_slowing_down():
     slow, fast = (mock.Mock(samples=lambda seconds, work=work: [work * next(clock)]) for work in (3, 2))
     first, second = in_turns([slow, fast], seconds=0)
     assert first / second == pytest.approx(1.5, rel=1.5e-3)
+
+
+@pytest.mark.slow
+def test_a_scan_and_a_loaded_length_are_tuned(monkeypatch, target):
+    few_candidates(monkeypatch, 4)
+    x, lengths = np.random.default_rng(0).random((40, 50), np.float32), np.arange(40, dtype=np.int32)
+    kernel = tw.tune(smoothed_prefixes, x, lengths, budget=120, target=target, options={"workers": 1})
+    np.testing.assert_allclose(kernel(x, lengths), smoothed_prefixes.reference(x, lengths), rtol=1e-5)
+    again = tw.compile(smoothed_prefixes, x, lengths, target=target)
+    assert artifact_of(again).schedule_origin.startswith("tuned result")

@@ -11,9 +11,9 @@ from typing import Any
 
 import jinja2
 
-from tilewright.dsl.expr import Call, Reduce
+from tilewright.dsl.expr import OPEN, Axis, Call, Reduce
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.tensors import Compute, Constant, Program, Scattered, topological
+from tilewright.dsl.tensors import Compute, Constant, Program, Scanned, Scattered, topological
 from tilewright.runtime.kernel import from_bytes
 from tilewright.runtime.profiling import format_seconds
 from tilewright.schedules.file import format_entry
@@ -49,16 +49,20 @@ class _Scale:
 
 
 def operation_count(program: Program, sizes: Mapping[str, int]) -> int:
-    """The arithmetic that the definition asks for, a multiply-add being two. Arithmetic on indices is left out."""
+    """The arithmetic that the definition asks for, a multiply-add being two. Arithmetic on indices is left out.
+
+    An axis whose length is loaded from a tensor counts as one step.
+    """
+
+    def points(axes: Sequence[Axis]) -> int:
+        return math.prod(value_of(extent, sizes) for _, extent in axes if extent is not OPEN)
 
     def count(root: Expr) -> int:
         total, seen, pending = 0, {root}, [root]
         while pending:
             node = pending.pop()
             if isinstance(node, Reduce):
-                total += math.prod(value_of(axis.extent, sizes) for axis in node.axes) * sum(
-                    1 + count(x) for x in node.terms
-                )
+                total += points(node.axes) * sum(1 + count(term) for term in node.terms)
                 continue
             total += isinstance(node, Call) and node.dtype.kind != "b"
             pending += set(node.operands) - seen
@@ -67,11 +71,12 @@ def operation_count(program: Program, sizes: Mapping[str, int]) -> int:
 
     total = 0
     for array in topological(program.outputs):
-        if isinstance(array, Compute | Scattered):
-            axes, each = (
-                (array.axes, count(array.body)) if isinstance(array, Compute) else (array.over, 1 + count(array.value))
-            )
-            total += each * math.prod(value_of(axis.extent, sizes) for axis in axes)
+        if isinstance(array, Compute):
+            total += count(array.body) * points(array.axes)
+        elif isinstance(array, Scattered):
+            total += (1 + count(array.value)) * points(array.over)
+        elif isinstance(array, Scanned):
+            total += count(array.recurrence.states[array.position].next) * points(array.recurrence.axes)
     return total
 
 
