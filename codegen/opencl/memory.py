@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from tilewright.codegen.ir import Address
+from tilewright.codegen.opencl import nvidia
 from tilewright.codegen.opencl.values import Lanes, Writer
 from tilewright.dsl.dtypes import FLOAT16
 from tilewright.dsl.nodes import Expr
@@ -48,6 +49,8 @@ class Access:
         """A displacement that is added to the pointer costs no instruction, but the base alone may lie outside the
         array. A compiler that knows the array's size takes that for impossible, and may drop the access."""
         base, displacement = self._place(lane)
+        if self._writer.target.nvidia_capability and nvidia.hides_index(self._address):
+            return f"({nvidia.hidden(f'{base} + {displacement}', 'int')})", 0
         if displacement and not base.isdecimal() and self._address.buffer.memory in ("private", "local"):
             return f"({base} + {displacement})", 0
         return base, displacement

@@ -2,13 +2,13 @@
 
 On an H200 it drops the sign in `max(max(a, -b), -c)` and in `(-a >> 1) + b`, does not wrap the negation of the least
 int16, and takes a 0.0 / 0.0 that it has worked out for equal to itself. It loses a read of a private array whose
-index holds the sign of a hidden value. Its optimiser crashes on a loop from 0 to a run-time end, if a branch in it is
-taken for one value of the counter alone.
+index has a negative part, or holds the sign of a hidden value. Its optimiser crashes on a loop from 0 to a run-time end,
+if a branch in it is taken for one value of the counter alone.
 """
 
 from __future__ import annotations
 
-from tilewright.codegen.ir import For, If, Let, constant_lanes, fold, statements
+from tilewright.codegen.ir import Address, For, If, Let, constant_lanes, fold, statements
 from tilewright.dsl.expr import Call, Cast, Select
 from tilewright.dsl.nodes import Expr
 
@@ -41,6 +41,11 @@ def hides_operand(node: Expr, position: int) -> bool:
     if node.op in ("add", "sub", "mul"):
         return node.dtype.itemsize == 2 and constant_lanes(node.args[position]) is not None
     return node.op in ("shr", "quot", "rem") and position == 0 and _subtracts(node.args[0])
+
+
+def hides_index(address: Address) -> bool:
+    """The driver would add a negative part to the pointer first, and then take the access for one outside the array."""
+    return address.buffer.memory == "private" and _subtracts(address.base)
 
 
 def hides_start(loop: For) -> bool:

@@ -290,7 +290,11 @@ def test_no_pointer_leaves_a_private_array(opencl):
     stages = 'stages.out = [{ bind = "i", to = "item" }]\nstages.copy = [{ compute_at = "out.i" }]'
     case = Case(source, [((16,), "float32", False)], stages=stages, target="opencl")
     text = compiled(case, traced(case)[0])[0].source("opencl")
-    assert re.search(r"copy_\d+\[\(t_\d+ \+ 15\)\]", text) and not re.search(r"\(copy_\d+ \+", text)
+    assert re.search(r"copy_\d+\[\(+t_\d+ \+ 15\)", text) and not re.search(r"\(copy_\d+ \+", text)
+    program, inputs = traced(case)
+    guarded = compile_program(program, replace(case.hardware, nvidia_capability=90), compiled(case, program)[1], "test")
+    assert re.search(r"\+ 15\) \^ \(int\)get_global_offset", guarded.source("opencl"))
+    assert np.array_equal(guarded(*inputs), compiled(case, program)[0](*inputs), equal_nan=True)
     check(case)
 
 
