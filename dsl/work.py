@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 
 from tilewright.dsl.dtypes import FLOAT64, is_narrow_float
-from tilewright.dsl.expr import OPEN, Axis, Call, Cast, Read, Reduce, Select, walk
+from tilewright.dsl.expr import OPEN, Axis, Below, Call, Cast, Read, Reduce, Select, reads, walk
 from tilewright.dsl.index import Index, evaluate_index
 from tilewright.dsl.nodes import Expr
 
@@ -38,5 +39,8 @@ def widest_itemsize(*roots: Expr) -> int:
     """Bytes per lane of the widest value that `roots` compute with, leaving index arithmetic aside."""
     nodes = [node for node in walk(*roots) if isinstance(node, Read | Call | Reduce) or node in roots]
     sizes = [4 if is_narrow_float(node.dtype) and isinstance(node, Call) else node.dtype.itemsize for node in nodes]
-    wide_data = any(node.dtype.itemsize == 8 for node in nodes if isinstance(node, Read) or node in roots)
+    positions = [node.operands for node in walk(*roots) if isinstance(node, Read | Below)]
+    choosing = set(reads(*itertools.chain(*positions)))
+    data = [node for node in nodes if isinstance(node, Read) and node not in choosing or node in roots]
+    wide_data = any(node.dtype.itemsize == 8 for node in data)
     return max(sizes) if wide_data or FLOAT64 in [node.dtype for node in nodes] else min(max(sizes), 4)

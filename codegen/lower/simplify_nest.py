@@ -8,11 +8,12 @@ from dataclasses import replace
 from tilewright.codegen.nest import Assign, Hint, Let, Nest, Node, Repeat, Update, When, evaluated, nodes, with_bodies
 from tilewright.dsl.bounds import span, where_holds
 from tilewright.dsl.conditions import FALSE, TRUE, NonNegative, all_of, comparisons, conjuncts, negate, non_negative
-from tilewright.dsl.expr import Axis, call, can_fail, split_condition, walk
+from tilewright.dsl.expr import Axis, call, can_fail, reads, split_condition, walk
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import Cond, Index, Max, Min, Var, maximum, minimum
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
+from tilewright.dsl.tensors import Constant, Input
 
 
 def simplify_nest(nest: Nest, facts: Facts, lanes: frozenset[Var] = frozenset()) -> Nest:
@@ -74,7 +75,18 @@ def _repeat(loop: Repeat, facts: Facts, lanes: frozenset[Var]) -> Nest:
     body = simplify_nest(body, inside, lanes)
     if not body or loop.extent.constant == 1 and loop.kind in ("serial", "unroll"):
         return body
-    return (replace(loop, start=start, stop=stop, body=body, bounds=bounds, partition=(), peel=()),)
+    simplified = replace(loop, start=start, stop=stop, body=body, bounds=bounds, partition=(), peel=())
+    is_alone = loop.kind == "vector" and lanes == {loop.var} and len(body) == 1
+    if is_alone and isinstance(body[0], When) and _is_shared(body[0], loop.var):
+        return (When(body[0].cond, (replace(simplified, body=body[0].body),)),)
+    return (simplified,)
+
+
+def _is_shared(guard: When, lane: Var) -> bool:
+    """Whether all lanes test the same inputs, so that one branch can serve every vector of them."""
+    tested = reads(guard.cond)
+    is_fixed = bool(tested) and all(isinstance(read.array, Input | Constant) for read in tested)
+    return is_fixed and not guard.otherwise and lane not in guard.cond.variables
 
 
 def _whole(nest: Nest) -> Nest:

@@ -2,8 +2,8 @@
 
 On an H200 it drops the sign in `max(max(a, -b), -c)` and in `(-a >> 1) + b`, does not wrap the negation of the least
 int16, and takes a 0.0 / 0.0 that it has worked out for equal to itself. It loses a read of a private array whose
-index has a negative part, or holds the sign of a hidden value. Its optimiser crashes on a loop from 0 to a run-time end,
-if a branch in it is taken for one value of the counter alone.
+index has a negative part, or holds the sign of a hidden value. Its optimiser crashes on a loop from 0 to a run-time
+end, if a branch in it is taken for one value of the counter alone.
 """
 
 from __future__ import annotations
