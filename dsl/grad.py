@@ -279,7 +279,8 @@ def pull_back(outputs: Sequence[Array], gradients: Sequence[Array], sources: Seq
     stages = [array for array in topological(outputs) if array not in sources]
     for stage in stages:
         values = (stage.value, stage.init) if isinstance(stage, Scattered) else expressions(stage)
-        if is_float(stage.dtype) and any(value in varying(value, backward.varies) for value in values):
+        is_counter = isinstance(stage, Scanned) and not is_float(stage.dtype)  # it shares a step with other states
+        if not is_counter and any(value in varying(value, backward.varies) for value in values):
             backward.varies.add(stage)
     for output, gradient in zip(outputs, gradients, strict=True):
         if output in backward.varies:
