@@ -294,7 +294,8 @@ class Block:
 
         for inner in self._whole(node, ordered=True):
             where, *terms = inner.evaluate(node.where, *node.terms[:count])
-            faults = either_fault(where.fault, pick(where.data, either_fault(*[term.fault for term in terms]), None))
+            refused = either_fault(*[value.fault for value in terms + parameters])
+            faults = either_fault(where.fault, pick(where.data, refused, None))
             fault = either_fault(fault, inner._fold(np.maximum, faults))
             doubt = either_fault(doubt, inner._fold(np.maximum, where.error))
             counted, *parts = inner._rows(where.data, *[part for term in terms + parameters for part in term[:2]])

@@ -256,6 +256,12 @@ FOUND = [
         "(a[0] + b[0], tw.maximum(a[1], b[1])), init=(0, 2))[0])",
         [((9,), "uint8"), (4,)],
     ),
+    found(
+        "a combiner whose own read fails",
+        "return tw.compute((4,), lambda i: tw.reduce(lambda r: x[i, r], 16, "
+        "combine=lambda a, b: a + b + x[i, x[i, 0].astype('int32') + 16], init=0))",
+        [((4, 16), "uint8")],
+    ),
 ]
 
 
