@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.dsl.analysis import Analysis, Role
-from tilewright.dsl.stages import Gather, Scan
+from tilewright.dsl.stages import Gather, Graph, Scan, Stage
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 
 _MUCH_REUSE = 16
@@ -17,12 +18,19 @@ class Stepwise(NamedTuple):
     blocked: list[Dim]  # of the consumer: each picks cells of the scan that need no others
 
 
-def stepwise_scan(pattern: Pattern) -> Stepwise | None:
-    stage, graph = pattern.stage, pattern.graph
-    for scan in [graph.stage_of.get(array) for array in stage.producers] if isinstance(stage, Gather) else ():
-        if not isinstance(scan, Scan) or graph.is_result(scan) or scan.name in graph.pinned or scan.step not in scan.at:
+def own_scans(stage: Stage, graph: Graph) -> Iterator[Scan]:
+    """The scans that `stage` alone reads, and that a sketch is free to place."""
+    for scan in [graph.stage_of.get(array) for array in stage.producers]:
+        if not isinstance(scan, Scan) or graph.is_result(scan) or scan.name in graph.pinned:
             continue
-        if any(graph.consumers[array] != [stage] for array in scan.arrays):
+        if all(graph.consumers[array] == [stage] for array in scan.arrays):
+            yield scan
+
+
+def stepwise_scan(pattern: Pattern) -> Stepwise | None:
+    stage = pattern.stage
+    for scan in own_scans(stage, pattern.graph) if isinstance(stage, Gather) else ():
+        if scan.step not in scan.at:
             continue
         uses, roles = [read for read in stage.reads if read.array in scan.arrays], Analysis(scan).roles
         walkers = {

@@ -33,7 +33,7 @@ from tilewright.schedules.plan.plans import Plan
 def _runs_along(access: Read, steps: Loop, lanes: Loop) -> bool:
     """Whether memory is dense along the steps, and not along the lanes."""
     along, across = motion(access, steps.var).step, motion(access, lanes.var)
-    return access.static is not None and along in (ONE, -ONE) and across.walk not in (Walk.INVARIANT, Walk.DENSE)
+    return along in (ONE, -ONE) and across.walk not in (Walk.INVARIANT, Walk.DENSE)
 
 
 def transposable_block(stage: Scan, plan: Plan, loops: list[Loop], guards: list[Guard]) -> list[Loop] | None:

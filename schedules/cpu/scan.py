@@ -21,7 +21,7 @@ from tilewright.schedules.cpu.common import is_worth_threads, lane_count, load_c
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
-from tilewright.schedules.stepwise import stepwise_scan
+from tilewright.schedules.stepwise import own_scans, stepwise_scan
 
 _IN_REGISTERS = 8  # vectors of state
 _LONG = 2**15  # steps, from which two passes in lanes beat one along a single chain
@@ -109,9 +109,7 @@ def scan_sketch(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool)
 
 def _feeders(stage: Scan, points: Sequence[Var], graph: Graph) -> list[Scan]:
     """The chain of scans before `stage` in which each of its `points` needs one cell, and no other reader does."""
-    for scan in [graph.stage_of.get(array) for array in stage.producers]:
-        if not isinstance(scan, Scan) or graph.is_result(scan) or scan.name in graph.pinned:
-            continue
+    for scan in own_scans(stage, graph):
         uses = [read for read in stage.reads if read.array in scan.arrays]
         free = {var.index: var for var in Analysis(scan).independent}
         own = [
@@ -120,9 +118,8 @@ def _feeders(stage: Scan, points: Sequence[Var], graph: Graph) -> list[Scan]:
             for at, position in enumerate(scan.at)
             if position in free and uses and all(read.indices[at] is var.index for read in uses)
         ]
-        is_private = all(graph.consumers[array] == [stage] for array in scan.arrays)
         is_in_steps = not any(read.array in scan.arrays for state in stage.states for read in reads(state.start))
-        if is_private and is_in_steps and len(own) == len(points) and not (stage.reduction or scan.reduction):
+        if is_in_steps and len(own) == len(points) and not (stage.reduction or scan.reduction):
             return [scan, *_feeders(scan, own, graph)]
     return []
 

@@ -4,19 +4,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.dsl.samples import deconv1d
 from tests.running import assert_close, assert_same
 from tilewright import ops
-
-
-@tw.op
-def deconv1d(x, w, *, stride, padding=0):
-    (ci, length), (_, co, k) = x.shape, w.shape
-    return tw.scatter(
-        (co, (length - 1) * stride + k - 2 * padding),
-        over=(ci, length, co, k),
-        at=lambda i, p, o, t: (o, p * stride + t - padding),
-        value=lambda i, p, o, t: x[i, p] * w[i, o, t],
-    )
 
 
 @tw.op
