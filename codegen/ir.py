@@ -38,6 +38,7 @@ from tilewright.dsl.nodes import Expr
 from tilewright.runtime.artifact import InPlace
 
 _T = TypeVar("_T")
+REGISTER_FILE_BYTES = 2048  # of the largest CPU
 
 Memory: TypeAlias = Literal["input", "output", "constant", "image", "scratch", "worker", "local", "private"]
 
@@ -59,6 +60,11 @@ class Buffer:
     memory: Memory
     position: Index
     spilled: bool = False  # private, but to be kept out of a GPU's registers
+
+    @property
+    def may_be_registers(self) -> bool:
+        """On a CPU. Each access to it must then touch just the elements that it needs."""
+        return self.memory == "private" and self.size.offset * self.dtype.itemsize <= REGISTER_FILE_BYTES
 
 
 @dataclass(eq=False)
@@ -106,13 +112,15 @@ class Shuffle(Expr):
 class Address:
     """Element `base + displacement` of `buffer`, and those after it; or one element per lane if `base` is a vector.
 
-    `base` is int32 or int64. The sum is a multiple of `multiple` elements.
+    `base` is int32 or int64. The sum is a multiple of `multiple` elements. On a CPU, a vector `base` may count from
+    the scalar `origin`, an element that exists if any lane is accessed; gathers then share their lanes' offsets.
     """
 
     buffer: Buffer
     base: Expr
     displacement: int = 0
     multiple: int = 1
+    origin: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -307,8 +315,8 @@ def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
     """The same statements, with `change` applied to each value that they use."""
 
     def address(old: Address) -> Address:
-        base = change(old.base)
-        return old if base is old.base else replace(old, base=base)
+        base, origin = change(old.base), old.origin and change(old.origin)
+        return old if base is old.base and origin is old.origin else replace(old, base=base, origin=origin)
 
     def changed(statement: Statement) -> Statement:
         match statement:

@@ -108,6 +108,8 @@ class _Printer:
         place, step = self._value(address.base), address.displacement
         if step:
             place = str(step) if place == "0" else f"{place} {'+' if step > 0 else '-'} {abs(step)}"
+        if address.origin is not None:
+            place = f"{self._value(address.origin)} + {place}"
         span = f" : +{lanes}" if lanes > address.base.lanes else ""
         return f"{self._name(address.buffer, address.buffer.name)}[{place}{span}]"
 

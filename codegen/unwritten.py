@@ -34,10 +34,10 @@ def arrays_to_clear(body: ir.Block, is_call: Callable[[Expr], bool] = lambda nod
             case ir.Let(target, value):
                 origins[target] = origin(value)
             case ir.Load(target, address, mask):
-                cleared.update(origin(address.base), origin(mask))
+                cleared.update(origin(address.base), origin(address.origin), origin(mask))
                 origins[target] = frozenset([address.buffer] if address.buffer.memory == "private" else [])
             case ir.Store(address, value, mask):
-                cleared.update(origin(address.base), origin(mask))
+                cleared.update(origin(address.base), origin(address.origin), origin(mask))
                 filled_from.setdefault(address.buffer, set()).update(origin(value))
             case ir.If(cond) | ir.Check(cond) | ir.For(stop=cond):
                 cleared.update(origin(cond))

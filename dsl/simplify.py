@@ -38,6 +38,7 @@ from tilewright.dsl.index import (
     rebuild_atom,
 )
 from tilewright.dsl.nodes import Expr
+from tilewright.dsl.ranges import range_whatever_is_read
 
 
 def simplify_index(index: Index, facts: Facts) -> Index:
@@ -214,6 +215,10 @@ def _simplify_node(expr: Expr, facts: Facts) -> Expr:
         case Cast(Select(cond, then, otherwise), dtype) if isinstance(otherwise, Const | Index):
             return select(cond, cast(then, dtype), cast(otherwise, dtype))
         case Call(op, (left, right)) if op in COMPARISONS and left.dtype == dtypes.INT64:
+            if op in ("lt", "le"):  # an index that was clipped, or is a byte, needs no check
+                low, high = (range_whatever_is_read(side, facts) for side in (left, right))
+                if low.greatest + (op == "lt") <= high.least:
+                    return TRUE
             for dtype in (dtypes.INT32, dtypes.UINT32):  # twice the lanes of int64
                 if _fits(left, dtype, facts) and _fits(right, dtype, facts):
                     return call(op, *[cast(a.value if isinstance(a, Cast) else a, dtype) for a in (left, right)])

@@ -46,7 +46,7 @@ class CpuTarget:
             access_bytes=self.vector_bytes,
             register_bytes=self.vector_bytes,
             wide_windows=True,
-            gathers=self.has_masks(4),
+            gathers="avx512f" in self.features,
             gapped_stores=self.has_masks(1),
             dot_products=VNNI if self.has_vnni else next((_DOTS[x] for x in _DOTS if x in self.features), {}),
         )

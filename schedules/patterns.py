@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.dsl.analysis import Analysis, Factors, Role, codes_in, is_constant, motion
 from tilewright.dsl.cached import cached_property
-from tilewright.dsl.expr import OPEN, Array, Axis, Read
+from tilewright.dsl.expr import OPEN, Array, Axis, Read, substitute
 from tilewright.dsl.index import Index, Var, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Graph, Stage
@@ -119,6 +119,11 @@ class Pattern:
         indices = [index for read in self.stage.reads for index in read.static or () if dim.var in index.variables]
         slides = [(tap, index) for index in indices for tap in self.taps if tap.var in index.variables]
         return any(tap.size > abs(index.coefficient(dim.var)) for tap, index in slides)
+
+    def shares_reads(self, dim: Dim) -> bool:
+        """Like `overlaps`, and also where the window is written out, as in `x[i] + x[i + 1]`."""
+        moving = {read for read in self.stage.reads if dim.var in read.variables}
+        return self.overlaps(dim) or any(substitute(read, {dim.var: dim.var.index + 1}) in moving for read in moving)
 
     def guards_together(self, *dims: Dim) -> bool:
         """Whether one condition of the reduction involves all of `dims`."""

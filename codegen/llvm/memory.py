@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from tilewright.codegen.ir import Address, constant_lanes, splat
+from tilewright.codegen.llvm.gather import load_by_lanes
 from tilewright.codegen.llvm.values import I32, POINTER, VOID, Builder, Type, Value, constant, type_of, zero
 from tilewright.dsl.conditions import TRUE
 from tilewright.dsl.dtypes import BOOL, UINT8
@@ -25,22 +26,21 @@ class Access:
         self._size = dtype.itemsize
         self._type = type_of(UINT8 if dtype == BOOL else dtype, lanes)
         self._mask = splat(TRUE, lanes) if mask is None else mask
-        self._private = address.buffer.memory == "private"
-        self.pointer = self._advance(self._advance(start, builder.value(address.base)), address.displacement)
+        self._elements = address.buffer.size.constant
+        self._private = address.buffer.may_be_registers
+        self._origin = self._advance(start, builder.value(address.origin)) if address.origin else start
+        self._offsets, self._displacement = builder.value(address.base), address.displacement
+        self.pointer = self._advance(self._advance(self._origin, self._offsets), address.displacement)
 
     def load(self) -> Value:
         builder, kind = self._builder, self._type
         if self.pointer.type != POINTER:
-            mask = builder.value(splat(self._mask, kind.lanes))
-            name = f"llvm.masked.gather.{kind.suffix}.{self.pointer.type.suffix}"
-            return builder.call(kind, name, self.pointer, Value(I32, str(self._size)), mask, zero(kind))
+            return self._gather(builder.value(splat(self._mask, kind.lanes)))
         if known := constant_lanes(self._mask):
             return self._load_lanes(self.pointer, known * (kind.lanes // len(known)))
         mask = builder.value(self._mask)
         if mask.type.lanes == 1:
-            zeros = f"@tw.zeros.{kind.suffix}"
-            builder.declarations[f"{zeros} = private constant {zero(kind)}"] = None
-            return self._load_lanes(builder.select(mask, self.pointer, Value(POINTER, zeros)), [True] * kind.lanes)
+            return self._load_lanes(builder.select(mask, self.pointer, self._zeros()), [True] * kind.lanes)
         if builder.target.has_masks(self._size):
             return self._masked_load(self.pointer, mask)
         # LLVM will branch on every lane, so most iterations should get by with one test.
@@ -68,6 +68,22 @@ class Access:
         else:
             every = builder.reduce("and", mask)
             self._branch(every, lambda: self._plain_store(self.pointer, value), lambda: self._masked_store(value, mask))
+
+    def _zeros(self) -> Value:
+        name = f"@tw.zeros.{self._type.suffix}"
+        self._builder.declarations[f"{name} = private constant {zero(self._type)}"] = None
+        return Value(POINTER, name)
+
+    def _gather(self, mask: Value) -> Value:
+        builder, kind, offsets = self._builder, self._type, self._offsets
+        if builder.target.can.gathers and self._size >= 4:
+            name = f"llvm.masked.gather.{kind.suffix}.{self.pointer.type.suffix}"
+            return builder.call(kind, name, self.pointer, Value(I32, str(self._size)), mask, zero(kind))
+        # LLVM would branch on every lane. Instead, those that are masked read the origin, or zeros if all are.
+        moved = Value(offsets.type, f"splat ({offsets.type.element} {self._displacement})")
+        offsets = builder.select(mask, builder.make(offsets.type, f"add {offsets}, {moved.name}"), zero(offsets.type))
+        origin = builder.select(builder.reduce("or", mask), self._origin, self._zeros())
+        return builder.select(mask, load_by_lanes(builder, kind, origin, offsets, self._elements), zero(kind))
 
     def _advance(self, pointer: Value, elements: Value | int) -> Value:
         """Never `inbounds`: a masked access may start outside its buffer."""

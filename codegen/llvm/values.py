@@ -152,6 +152,9 @@ class Builder:
         return self.make(then.type, f"select {cond}, {then}, {otherwise}")
 
     def reduce(self, op: str, mask: Value) -> Value:
+        """Of a mask. LLVM would test any number of lanes but a power of two one by one."""
+        lanes = mask.type.lanes
+        mask = self.shuffle([mask], [min(lane, lanes - 1) for lane in range(1 << (lanes - 1).bit_length())])
         return mask if mask.type == I1 else self.call(I1, f"llvm.vector.reduce.{op}.{mask.type.suffix}", mask)
 
     def value(self, expr: Expr) -> Value:

@@ -52,9 +52,10 @@ class Accesses:
         self.speller, self.can = speller, can
         self.statements: list[ir.Statement] = []
         self.masks: dict[Expr, Expr] = {}  # of loads, whose other lanes are zero
-        self._loaded: dict[ir.Buffer, dict[tuple[Expr, int, int, Expr], ir.Temp]] = {}
+        self._loaded: dict[ir.Buffer, dict[tuple[ir.Address, int, Expr], ir.Temp]] = {}
         self._waiting: _Waiting | None = None
         self._hints: set[ir.Prefetch] = set()
+        self._checked: set[Expr] = set()
 
     def add(self, statement: ir.Statement) -> None:
         """Append a statement that may touch any memory."""
@@ -82,7 +83,7 @@ class Accesses:
         if self._waiting and self._waiting.storage.buffer is address.buffer:
             self.flush()
         known = self._loaded.setdefault(address.buffer, {})
-        key = address.base, address.displacement, lanes, mask
+        key = replace(address, multiple=1), lanes, mask
         if key not in known:
             known[key] = self.speller.temp(address.buffer.name, address.buffer.dtype, lanes)
             self.statements.append(ir.Load(known[key], address, None if mask is TRUE else mask))
@@ -175,7 +176,7 @@ class Accesses:
                 return None
         windows = self._windows(storage, base, sorted(owner), changing is TRUE, facts)
         gathers = self.can.gathers and storage.buffer.dtype.itemsize >= 4
-        if len(windows) > 8 and gathers and storage.buffer.memory != "private":
+        if len(windows) > 8 and gathers and not storage.buffer.may_be_registers:
             return None
         found: dict[int, Lane] = {}
         for window in windows:
@@ -200,7 +201,7 @@ class Accesses:
             offsets = offsets[len(held) :]
             start, stop = held[0], held[-1] + 1
             length = 1 << (stop - start - 1).bit_length()
-            if self.can.wide_windows and storage.buffer.memory != "private":
+            if self.can.wide_windows and not storage.buffer.may_be_registers:
                 room = storage.buffer.size - (base + start + length)
                 if not unmasked or start + length - 1 <= last or storage.dense and facts.non_negative(room):
                     stop = start + length
@@ -221,23 +222,31 @@ class Accesses:
 
     def scattered_address(self, storage: Storage, at: Sequence[Expr], facts: Facts, lanes: Lanes) -> ir.Address:
         """For a position of which some indices, already loop IR values, were loaded."""
-        known = _offset(storage, [index if isinstance(index, Index) else ZERO for index in at], facts)
+        shared = [i if isinstance(i, Index) and i.variables.isdisjoint(lanes.tables) else ZERO for i in at]
+        origin = _offset(storage, shared, facts) if lanes.count > 1 and not self.can.work_groups else ZERO
+        known = _offset(storage, [index if isinstance(index, Index) else ZERO for index in at], facts) - origin
         dtype = INT32 if storage.dense and facts.interval(storage.buffer.size)[1] < 2**31 else INT64
         offset = cast(self.speller.index(known, facts, lanes), dtype)
         for index, stride in zip(at, storage.strides, strict=True):
             if not isinstance(index, Index):
                 step = cast(self.speller.index(stride, facts), dtype)
                 offset = lanewise("add", offset, lanewise("mul", cast(index, dtype), step))
-        return ir.Address(storage.buffer, offset)
+        return ir.Address(storage.buffer, offset, origin=None if origin is ZERO else self.speller.index(origin, facts))
 
     def load_scattered(self, address: ir.Address, mask: Expr) -> Expr:
         count = max(address.base.lanes, mask.lanes)
-        return self._load(ir.Address(address.buffer, ir.splat(address.base, count)), count, mask)
+        return self._load(replace(address, base=ir.splat(address.base, count)), count, mask)
 
     def store_scattered(self, address: ir.Address, value: Expr, mask: Expr) -> None:
         self.flush()
         count = max(address.base.lanes, mask.lanes, value.lanes)
-        self._store(ir.Address(address.buffer, ir.splat(address.base, count)), ir.splat(value, count), mask)
+        self._store(replace(address, base=ir.splat(address.base, count)), ir.splat(value, count), mask)
+
+    def check(self, check: ir.Check) -> None:
+        """A second test of one condition could never be the first to fail."""
+        if check.failed not in self._checked:
+            self._checked.add(check.failed)
+            self.statements.append(check)
 
     def store(self, storage: Storage, at: Sequence[Index], value: Expr, mask: Expr, facts: Facts, lanes: Lanes) -> None:
         offset = _offset(storage, at, facts)
@@ -276,7 +285,7 @@ class Accesses:
         while offsets:
             held = [offset for offset in offsets[: self._width(storage)] if offset < offsets[0] + self._width(storage)]
             run = [offset for lane, offset in enumerate(held) if offset == held[0] + lane]
-            if not self.can.gapped_stores or len(run) > 3 or len(held) < 4 or storage.buffer.memory == "private":
+            if not self.can.gapped_stores or len(run) > 3 or len(held) < 4 or storage.buffer.may_be_registers:
                 held = run
             offsets = offsets[len(held) :]
             pieces.append(range(held[0], held[-1] + 1))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -114,7 +114,7 @@ class _Builder:
 
     def loops(self, loops: Sequence[Loop], guards: Sequence[Guard], body: Nest, hosts: bool = False) -> Nest:
         """Wrap `body` in `loops`. With `hosts`, they also hold the stages that are computed at them."""
-        pending = list(guards)
+        pending = [*guards, *(() if self.target.can.work_groups else _any_lane(loops, guards))]
         chains = [list(run) for _, run in groupby(loops, lambda loop: loop.kind if loop.kind in _CHAINED else loop)]
         for *around, last in reversed(chains):
             counters = {loop.var for loop in (*around, last)}
@@ -259,6 +259,18 @@ class _Builder:
             return masked
         rest = [guard for guard in guards if guard not in open_ended]
         return (When(all_of(map(non_negative, least)), self.loops(tile, rest, store), masked),)
+
+
+def _any_lane(loops: Sequence[Loop], guards: Sequence[Guard]) -> Iterator[Guard]:
+    """That some lane passes. In the last tile of a row, this ends the loop over vectors where the row does."""
+    lanes = {loop.var: loop.extent for loop in loops if loop.kind == "vector"}
+    steps = {loop.var for loop in loops if loop.kind == "serial"}
+    for cond in (guard.cond for guard in guards if isinstance(guard.cond, NonNegative)):
+        strides = {var: cond.index.stride(var) for var in lanes if var in cond.variables}
+        counters = [var for var in cond.variables if not var.is_size and var not in lanes]
+        if strides and None not in strides.values() and len(counters) > 1 and not steps.isdisjoint(counters):
+            ends = {var: lanes[var] - 1 if (stride or 0) > 0 else ZERO for var, stride in strides.items()}
+            yield Guard(non_negative(substitute_index(cond.index, ends)))
 
 
 def _first_needed(roots: Sequence[Expr], reduction: Reduce) -> tuple[Reduce, Expr]:

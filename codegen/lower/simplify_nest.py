@@ -14,6 +14,7 @@ from tilewright.dsl.index import Cond, Index, Max, Min, Var, maximum, minimum
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
 from tilewright.dsl.tensors import Constant, Input
+from tilewright.schedules.plan.sliding import unclamped
 
 
 def simplify_nest(nest: Nest, facts: Facts, lanes: frozenset[Var] = frozenset()) -> Nest:
@@ -155,4 +156,4 @@ def _edge_tests(
                 if isinstance(atom, Min | Max):  # a clamp that differs between lanes would need a gather
                     for moving, limit in (atom.parts, atom.parts[::-1]):
                         if not lanes.isdisjoint(moving.variables) and lanes.isdisjoint(limit.variables):
-                            yield limit - moving if isinstance(atom, Min) else moving - limit, loops
+                            yield (limit - unclamped(moving)) * (1 if isinstance(atom, Min) else -1), loops

@@ -18,7 +18,6 @@ from tilewright.schedules.plan.constants import as_texels
 
 _CPU_STACK_BYTES = 16 * 1024  # for one array: small against the stack of any thread that may call a kernel
 _CPU_FRAME_BYTES = 64 * 1024  # for all those of a step that are too large to end up in registers
-_CPU_REGISTER_BYTES = 2048
 _GPU_PRIVATE_BYTES = 4096
 
 
@@ -126,7 +125,7 @@ class Memory:
     def _claim_private(self, size: int) -> bool:
         if self._work_groups:
             return size <= _GPU_PRIVATE_BYTES
-        on_stack = size if size > _CPU_REGISTER_BYTES else 0
+        on_stack = size if size > ir.REGISTER_FILE_BYTES else 0
         fits = size <= _CPU_STACK_BYTES and self._frame_used + on_stack <= _CPU_FRAME_BYTES
         self._frame_used += on_stack if fits else 0
         return fits

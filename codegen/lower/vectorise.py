@@ -27,6 +27,7 @@ from tilewright.codegen.nest import (
     Update,
     Wait,
     When,
+    evaluated,
     nodes,
 )
 from tilewright.dsl.analysis import summed_factors
@@ -43,6 +44,7 @@ from tilewright.dsl.expr import (
     Read,
     Reducer,
     Select,
+    can_fail,
     cast,
     const,
     row_major,
@@ -57,6 +59,7 @@ from tilewright.dsl.limits import MAX_UNROLLED_STATEMENTS
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import reads_totals, slot_values
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
+from tilewright.dsl.work import CHAINS, is_one_chain
 from tilewright.runtime.capabilities import Capabilities
 
 
@@ -202,6 +205,8 @@ class Vectoriser:
         points = list(itertools.product(*[range(loop.extent.offset) for loop in chain]))
         meets = any(isinstance(node, Update) and _lanes_meet(node, chain) for node in body)
         width = first.lanes if first.lanes and not meets else max(len(points), 1)
+        if any(isinstance(node, Assign | Update) and is_one_chain(*evaluated(node)) for node in nodes(body)):
+            width *= CHAINS  # LLVM then issues each operation for several registers in a row
         facts = context.facts.over(Axis(loop.var, loop.extent) for loop in chain)
         for start in range(0, len(points), width):
             chunk = points[start : start + width]
@@ -320,15 +325,14 @@ class Vectoriser:
     def value(self, root: Expr, context: Context) -> Expr:
         """`root` in each lane, or as a scalar if the lanes agree. Its checks are made where the mask holds."""
         done: dict[Expr, Expr] = {}
-        result = self._evaluate(root, context, done)
-        if any(isinstance(node, Fail) for node in done):
 
-            def evaluate(node: Expr) -> Expr:
-                return done[node] if node in done else self._evaluate(context.known(node), context, done)
+        def evaluate(node: Expr) -> Expr:
+            return self._evaluate(context.known(node), context, done)
 
-            checks = checks_of(root, context.mask, evaluate, self.failures)
-            self.code.statements += checks
-        return result
+        # Checks come first: their branches would otherwise part the loads from the arithmetic.
+        for check in checks_of(root, context.mask, evaluate, self.failures) if can_fail(root) else ():
+            self.code.check(check)
+        return self._evaluate(root, context, done)
 
     def _evaluate(self, node: Expr, context: Context, done: dict[Expr, Expr]) -> Expr:
         if node not in done:

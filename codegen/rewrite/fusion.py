@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from tilewright.dsl.expr import Array, Read, Reduce, Select, can_fail, reached, 
 from tilewright.dsl.index import Cond, Div, Mod
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Gather, Graph, Scatter, Stage
-from tilewright.dsl.work import estimate, operations, points
+from tilewright.dsl.work import evaluations, operations, points
 
 _CHEAP = 3  # operations that cost less to repeat than to store and load
 _LARGEST = 250  # nodes in a fused body; the cap keeps the time to compile a long chain linear
@@ -95,7 +94,7 @@ def _worth_fusing(producer: Gather, consumers: list[Stage]) -> bool:
         consumer, read = uses[0]
         alone = not (_reductions(consumer) and _reductions(producer))
         return len(uses) == 1 and alone and _reads_each_once(consumer, read)
-    repeats = sum(_evaluations(stage, read) for stage, read in uses) / max(points(producer.axes), 1)
+    repeats = sum(evaluations(stage, read) for stage, read in uses) / max(points(producer.axes), 1)
     if repeats <= 1.25 or _inserts_zeros(body):
         return True
     if any(read in walk(*_reductions(stage)) for stage, read in uses) and repeats > 4 and not _is_view(body):
@@ -105,15 +104,6 @@ def _worth_fusing(producer: Gather, consumers: list[Stage]) -> bool:
 
 def _heaviest(*roots: Expr) -> int:
     return max((index.weight for index in indices_in(*roots)), default=0)
-
-
-def _evaluations(stage: Stage, read: Read) -> int:
-    around = [axis for node in _reductions(stage) if read in walk(node) for axis in node.axes]
-    count = points([*stage.axes, *around])
-    path = reached(stage.expressions[0]).get(read, TRUE)
-    if isinstance(path, Cond) and path is not TRUE:  # each branch of a concatenation covers only its own part
-        return min(count, math.prod(map(estimate, read.array.shape)))
-    return count
 
 
 def _reads_each_once(consumer: Stage, read: Read) -> bool:

@@ -109,8 +109,11 @@ class _Move(NamedTuple):
 
 
 def _moved_by(read: Read, var: Var, consumer: Stage, graph: Graph) -> _Move | None:
-    """The one dimension that `var` walks forward through, and what is read of it where `var` is zero."""
-    dims = [dim for dim, index in enumerate(read.indices) if var in index.variables]
+    """The one dimension that `var` walks forward through, and what is read of it where `var` is zero.
+
+    Dimensions with loaded indices are computed in full.
+    """
+    dims = [dim for dim, index in enumerate(read.indices) if var in index.variables and isinstance(index, Index)]
     index = read.indices[dims[0]] if len(dims) == 1 else None
     if not isinstance(index, Index):
         return None

@@ -32,7 +32,10 @@ _ROW_CYCLES = 12  # to start on one row of one stage
 _STREAM_CYCLES = 600  # until the hardware prefetches a row of a tile again
 _L2_BYTES_PER_CYCLE = 32
 _OPERATIONS_PER_CYCLE = 2
+_LEAST_EXPOSED = 0.2  # share of the traffic that no amount of arithmetic hides
+_TILED_COLUMNS = 1.05  # factor: every row of every tile has borders
 _MOST_INLINED = 250  # operations
+_CHEAP_ROW = 10  # operations, that cost less to repeat for a few more rows than to store and load
 
 
 class Placement(NamedTuple):
@@ -122,7 +125,9 @@ class _Costs:
             held += self.bytes[stage] * share * (1 + float(down.reach) if slides else strip + halo)
             moved += self.bytes[stage] * repeats
         idle = 1 / (self.planes * strips * tiles)  # threads wait for the last task
-        return (cycles + self._traffic(moved, held)) * (1 + idle)
+        traffic = self._traffic(moved, held)
+        exposed = max(traffic - cycles / 2, traffic * _LEAST_EXPOSED)
+        return (cycles + exposed) * (1 + idle) * (_TILED_COLUMNS if tiles > 1 else 1)
 
     def _traffic(self, moved: float, held: float) -> float:
         """To store and load `moved` bytes, of which `held` are alive at once."""
@@ -138,6 +143,15 @@ def ways_to_place(pattern: Pattern, member: Companion) -> tuple[str, ...]:
     is_short = len(uses) * operations(*stage.expressions) <= _MOST_INLINED
     inlines = is_simple and is_short and all(read.static is not None for read in uses)
     return ("inline",) * inlines + _OUTWARD
+
+
+def stays_in_registers(pattern: Pattern, member: Companion) -> bool:
+    """Whether a host that takes several rows at a time had better compute it in place: those rows share its values."""
+    stage, down, across = member
+    is_own = pattern.graph.consumers[stage.array] == [pattern.stage] and not pattern.reducing
+    is_column = across is not None and not across.reach and down.rate == 1 and 0 < down.reach <= 2
+    is_cheap = operations(*stage.expressions) <= _CHEAP_ROW
+    return is_own and is_column and is_cheap and "inline" in ways_to_place(pattern, member)
 
 
 def placing_directives(

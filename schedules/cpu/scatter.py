@@ -1,6 +1,7 @@
 """The sketch for scatters: threads and lanes take the axes along which targets never meet, so no term changes its turn.
 
 Choices: the `vectors` in one step along a dense row, and how many `parts` that row is cut into for the threads.
+Without such a row, several `chains` of updates take turns, since one that meets the last has to wait for its store.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
 
 _CYCLES_PER_OPERATION = 4  # each update waits for memory, and may wait for the one before
+_CHAINS = 8
 _ENOUGH_PARTS = 8  # every part walks through all the terms again
 _SHORTEST_PART = 2 * CACHE_LINE  # bytes; memory delivers lines in pairs
 
@@ -24,6 +26,7 @@ def scatter_sketch(pattern: Pattern, target: CpuTarget) -> Sketch:
     apart = [dim for dim in pattern.spatial if dim.var in pattern.analysis.independent]
     row = next((dim for dim in reversed(apart) if _is_row(pattern, dim)), None)
     others = [dim for dim in apart if dim is not row]
+    long = [dim for dim in others if dim.size >= 2 * _CHAINS]
     filled = min(row.size, lanes) if row else 1
     cost = _CYCLES_PER_OPERATION * pattern.work / filled + memory_cycles(pattern)
     parallel = is_worth_threads(pattern, cost)
@@ -45,7 +48,13 @@ def scatter_sketch(pattern: Pattern, target: CpuTarget) -> Sketch:
         recipe.vectorize(inner[-1:])
         if not row:  # the few updates of one point share their loads and their target's index
             short = [dim.var.name for dim in pattern.spatial[-1:] if dim.fixed and dim.size <= 4]
-            recipe.unroll(name for name in short if name not in tasks)
+            short = [name for name in short if name not in tasks]
+            if (chains := int(choices.get("chains", 1))) > 1:
+                name = long[-1].var.name
+                blocks, chain = recipe.split(name, chains, "guard", "block", "chain")
+                tasks = [blocks if each == name else each for each in tasks]
+                recipe.reorder([chain, *short])
+            recipe.unroll(short)
         recipe.parallel(tasks)
         if row:
             terms = [dim for dim in pattern.spatial if dim not in apart]
@@ -53,7 +62,8 @@ def scatter_sketch(pattern: Pattern, target: CpuTarget) -> Sketch:
         return {stage.name: recipe.finish()}
 
     if row is None:
-        return Sketch("scatter", {}, {}, cost, directives)
+        space = {"chains": (1, 2, 4, 8, 16)} if long else {}
+        return Sketch("scatter", space, dict.fromkeys(space, _CHAINS), cost, directives)
     vectors = tuple(count for count in (1, 2, 4) if count * lanes <= MAX_VECTOR_LANES)
     most = max(row.size * stage.array.dtype.itemsize // _SHORTEST_PART, 1) if parallel else 1
     parts = tuple(count for count in (1, 2, 4, 8, 16, 32) if count <= most)

@@ -28,6 +28,7 @@ class _Body:
     """What one iteration of the innermost loop covers."""
 
     rows: int
+    alike: int
     vectors: int
     step: int  # points of the major dim
     flat: list[Dim]  # inner dims that share the lanes
@@ -57,14 +58,15 @@ def _body(sweep: Sweep, choices: Choices) -> _Body:
     reducing = sweep.pattern.reducing
     cut = len(reducing) - int(choices.get("taps", 0))
     step, transposed = sweep.step(size_of(flat), vectors), rows >= 4 and sweep.transposes
-    return _Body(rows, vectors, step, flat, planes + phases + interleaved, reducing[cut:], reducing[:cut], transposed)
+    unrolled, alike = planes + phases + interleaved, int(choices.get("alike", 1))
+    return _Body(rows, alike, vectors, step, flat, unrolled, reducing[cut:], reducing[:cut], transposed)
 
 
 def _fits(sweep: Sweep, body: _Body) -> bool:
-    if body.vectors == body.rows == 1 and not body.unrolled and not body.taps:
+    if body.vectors == body.rows == body.alike == 1 and not body.unrolled and not body.taps:
         return True
     lanes = body.step * size_of(body.flat)
-    copies = -(-lanes // sweep.lanes) * body.rows * size_of(body.unrolled)
+    copies = -(-lanes // sweep.lanes) * body.rows * body.alike * size_of(body.unrolled)
     each = operations(*sweep.stage.expressions) + (size_of(body.taps) - 1) * _term_operations(sweep.pattern)
     each += size_of(body.taps) * _shuffles(sweep)
     return (
@@ -113,7 +115,7 @@ class _Nest:
         self.sweep, self.pattern, self.body = sweep, sweep.pattern, body
         self.recipe = Recipe(sweep.stage, sweep.pattern.graph, sweep.target)
         self.loops: list[_Loop] = []
-        self.rows: list[str] = []  # the loop of unrolled rows, if there is one
+        self.rows: list[str] = []  # the loops of unrolled planes and rows
         self.borders: list[str] = []
         self.tiled = ""  # the loop over the columns of one tile, if the major dim is cut into tiles
         self.tasks = 0  # how many outer loops must be the threads' tasks; 0 leaves that open
@@ -122,7 +124,8 @@ class _Nest:
         sweep, stage = self.sweep, self.sweep.stage
         for dim in [*sweep.outer, *([sweep.planes] if sweep.planes else [])]:
             if dim not in self.body.unrolled:
-                self._cut_outer(dim, self.body.rows if dim in sweep.plain[-1:] else 1, choices)
+                count = self.body.rows if dim in sweep.plain[-1:] else 1
+                self._cut_outer(dim, count * (self.body.alike if dim is sweep.alike else 1), choices)
         layout = self._place_body(self._cut_major())
         tasks = self._task_loops(int(choices["tasks"])) if sweep.parallel else []
         self.recipe.parallel(tasks)
@@ -203,7 +206,7 @@ class _Nest:
         lanes = major_lanes + [recipe.fuse(dim.names) for dim in body.flat]
         tile = self.rows + [recipe.fuse(dim.names) for dim in body.unrolled]
         if body.transposed:
-            lanes, tile[0] = [tile[0]], lanes[0]
+            lanes, tile[len(self.rows) - 1] = [self.rows[-1]], lanes[0]
         taps = [dim.var.name for dim in body.taps]
         terms = [dim.var.name for dim in body.rolled]
         reducing = [*single_terms(self.pattern), *terms, *taps]

@@ -59,6 +59,16 @@ class Sweep:
         steps = [self.pattern.stride(read, dim) for read in images]
         return any(step is not None and abs(step) <= 1 for step in steps)
 
+    @cached_property
+    def alike(self) -> Dim | None:
+        """An outer dim whose points all gather from the same places, each in a plane of its own."""
+        gathers = [x for x in self.stage.reads if self.major and motion(x, self.major.var).walk is Walk.LOADED]
+        for dim in reversed(self.plain):
+            walks = {motion(read, dim.var).walk for read in gathers}
+            if Walk.STRIDED in walks and Walk.LOADED not in walks and dim is not self.host and dim.size > 1:
+                return dim
+        return None
+
     def _merged(self, dims: list[Dim]) -> list[Dim]:
         """Inside another stage, long rows stay apart: which of them are needed would be tested in every lane."""
         for count in range(len(dims) - 1, 0, -1) if self.inside_another else ():

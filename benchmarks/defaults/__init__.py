@@ -1,0 +1,1 @@
+"""Random kernels that have no peer. Their default schedules are set against plain loops and against the tuner."""
