@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import TRUE, Comparison, comparisons
 from tilewright.dsl.dots import DOTS
-from tilewright.dsl.dtypes import FLOAT16, FLOAT32, is_float
+from tilewright.dsl.dtypes import FLOAT16, FLOAT32, INT32, INT64, is_float
 from tilewright.dsl.expr import (
     Call,
     Cast,
@@ -143,13 +143,32 @@ def motion(access: Read, var: Var) -> Motion:
     for dim, index in enumerate(access.indices):
         if var not in index.variables:
             continue
-        if not isinstance(index, Index):
-            return Motion(Walk.LOADED)
-        step = _step_between_clamps(index, var)
+        step = _step_between_clamps(index, var) if isinstance(index, Index) else step_from_loaded_start(index, var)
         if step is None:
-            return Motion(Walk.IRREGULAR)
+            return Motion(Walk.IRREGULAR if isinstance(index, Index) else Walk.LOADED)
         total += product(access.array.shape[dim + 1 :]) * step
     return Motion(Walk.INVARIANT if total is ZERO else Walk.DENSE if total is ONE else Walk.STRIDED, total)
+
+
+def step_from_loaded_start(index: Expr, var: Var) -> int | None:
+    """What a step of `var` adds to an index such as `start[i] + r`, until it wraps."""
+    return _wrapping_step(index.value if isinstance(index, Cast) and index.value.dtype == INT32 else index, var)
+
+
+def _wrapping_step(value: Expr, var: Var) -> int | None:
+    match value:
+        case _ if var not in value.variables:
+            return 0
+        case Index():
+            return value.stride(var)
+        case Cast(wide) if wide.dtype == INT64 and value.dtype == INT32:
+            return _wrapping_step(wide, var)
+        case Call("xor", (counter, Const(value=0))):  # an open axis, as `counter_of` hands it out
+            return _wrapping_step(counter, var)
+        case Call("add" | "sub" as op, (left, right)):
+            first, second = _wrapping_step(left, var), _wrapping_step(right, var)
+            return None if first is None or second is None else first + second if op == "add" else first - second
+    return None
 
 
 def _step_between_clamps(index: Index, var: Var) -> int | None:

@@ -243,6 +243,7 @@ class Rewrites(NamedTuple):
     dot_products: Mapping[str, str] = {}  # the axis whose neighbouring terms share a word
     skipping_masked: frozenset[str] = frozenset()
     placed: frozenset[str] = frozenset()  # these are computed inside the loops of another
+    mentioned: frozenset[str] = frozenset()  # tensors that some stage is expected to read
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.dsl.analysis import Analysis, Factors, Role, codes_in, is_constant, motion
+from tilewright.dsl.analysis import Analysis, Factors, Role, codes_in, is_constant, motion, step_from_loaded_start
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.expr import OPEN, Array, Axis, Read, substitute
 from tilewright.dsl.index import Index, Var, product
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Graph, Stage
-from tilewright.dsl.work import estimate, operations
+from tilewright.dsl.work import estimate, operations, points
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,16 @@ class Pattern:
         self.typical = {**dict.fromkeys(batches, 1), **graph.typical}
 
     def _dims(self, axes: Sequence[Axis]) -> list[Dim]:
-        return [Dim((axis,), max(estimate(axis.extent, self.typical), 1)) for axis in axes if axis.extent.constant != 1]
+        return [Dim((axis,), max(self._length(axis), 1)) for axis in axes if axis.extent.constant != 1]
+
+    def _length(self, axis: Axis) -> int:
+        """Runs of loaded length that start at loaded places are taken to tile the tensor that they walk through."""
+        for read in self.stage.reads if axis.extent is OPEN else ():
+            for index, extent in zip(read.indices, read.array.shape, strict=True):
+                runs = [each for each in self.stage.axes if each.var in index.variables and each.extent is not OPEN]
+                if runs and not extent.terms and step_from_loaded_start(index, axis.var):
+                    return extent.offset // max(points(runs, self.typical), 1)
+        return estimate(axis.extent, self.typical)
 
     @cached_property
     def spatial(self) -> list[Dim]:

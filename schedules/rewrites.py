@@ -36,6 +36,7 @@ def rewrites_of(directives: d.StageDirectives) -> Rewrites:
         dot_products={name: each.axis for name, each in every if isinstance(each, d.DotProduct)},
         skipping_masked=frozenset(name for name, each in every if each == d.SkipMasked()),
         placed=frozenset(name for name, each in every if isinstance(each, d.ComputeAt)),
+        mentioned=frozenset(each.tensor for _, each in every if isinstance(each, d.Pack | d.Prefetch | d.Share)),
     )
 
 

@@ -9,7 +9,7 @@ from tilewright.codegen.llvm.values import Builder, Type, Value
 
 def load_by_lanes(builder: Builder, kind: Type, origin: Value, offsets: Value, size: int | None) -> Value:
     """From a buffer of `size` elements, if that is known."""
-    if size and size <= 256:
+    if size and size <= 256 and offsets.type.element == "i32":  # those of a view are wider, and may reach further
         offsets = builder.convert("trunc", offsets, "i8")
     name, definition = _function(kind, offsets.type)
     builder.declarations[definition] = None

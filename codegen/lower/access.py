@@ -5,8 +5,9 @@ A load is masked by its own bounds wherever those cannot be proved, so memory sa
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from tilewright.codegen import ir
 from tilewright.codegen.lower.indices import (
@@ -21,14 +22,18 @@ from tilewright.codegen.lower.indices import (
 from tilewright.codegen.lower.shuffles import Lane, pick, pick_together
 from tilewright.codegen.lower.storage import Storage
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, comparisons, conjuncts, inside, non_negative, within
-from tilewright.dsl.dtypes import BOOL, INT32, INT64
+from tilewright.dsl.dtypes import BOOL, INT32, INT64, DType
 from tilewright.dsl.expr import cast, const
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import ZERO, Cond, Index, Max, Min, Mod, as_index, substitute_index
+from tilewright.dsl.index import ZERO, Cond, Index, Max, Min, Mod, Var, as_index, factors_of, substitute_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify_cond, simplify_index
 from tilewright.runtime.capabilities import Capabilities
 from tilewright.runtime.targets import CACHE_LINE
+
+
+# By a row's start, which may be known only at run time, and then by displacement: a value and its mask.
+_Rows: TypeAlias = dict[Index, dict[int, tuple[Lane, Lane]]]
 
 
 @dataclass
@@ -38,7 +43,7 @@ class _Waiting:
     storage: Storage
     base: Index
     facts: Facts
-    elements: dict[int, tuple[Lane, Lane]] = field(default_factory=dict)  # value and mask, by displacement
+    rows: _Rows = field(default_factory=dict)
 
 
 def _lane(value: Expr, lane: int) -> Lane:
@@ -79,7 +84,7 @@ class Accesses:
         """One for each lane, even where they all agree: a single address would stand for a dense run."""
         return ir.Address(storage.buffer, ir.splat(self.speller.index(offset, facts, lanes), lanes.count))
 
-    def _load(self, address: ir.Address, lanes: int, mask: Expr) -> Expr:
+    def load_at(self, address: ir.Address, lanes: int, mask: Expr) -> Expr:
         if self._waiting and self._waiting.storage.buffer is address.buffer:
             self.flush()
         known = self._loaded.setdefault(address.buffer, {})
@@ -92,7 +97,7 @@ class Accesses:
 
     def _store(self, address: ir.Address, value: Expr, mask: Expr) -> None:
         if mask is not TRUE and self._is_in_registers(address, value.lanes):  # a blend keeps it there
-            value, mask = ir.choose(mask, value, self._load(address, value.lanes, TRUE)), TRUE
+            value, mask = ir.choose(mask, value, self.load_at(address, value.lanes, TRUE)), TRUE
         self._loaded.pop(address.buffer, None)
         self.statements.append(ir.Store(address, value, None if mask is TRUE else mask))
 
@@ -117,12 +122,12 @@ class Accesses:
                 or self.load_scattered(self._addresses(storage, offset, facts, lanes), mask)
             )
         if len(set(table)) == 1 and mask.lanes == 1:
-            return self._load(self.address(storage, base, table[0], facts), 1, mask)
+            return self.load_at(self.address(storage, base, table[0], facts), 1, mask)
         if any(spread(part.index, lanes).table is None for part in comparisons(bounds)) and storage.dense:
             bounds = simplify_cond(within(offset - storage.start, storage.buffer.size), facts)  # cheaper, and as safe
             mask = self.speller.condition(bounds, facts, lanes)
         if _is_dense(table) and lanes.count <= self._width(storage):
-            return self._load(self.address(storage, base, table[0], facts), lanes.count, mask)
+            return self.load_at(self.address(storage, base, table[0], facts), lanes.count, mask)
         return self._load_windows(storage, base, table, bounds, facts, lanes) or self.load_scattered(
             self._addresses(storage, offset, facts, lanes), mask
         )
@@ -144,16 +149,11 @@ class Accesses:
         self, storage: Storage, at: Sequence[Index], offset: Index, facts: Facts, lanes: Lanes
     ) -> Expr | None:
         """Lanes that lie in a few rows, whose distance is known only at run time, are loaded row by row."""
-        mixed = [atom for atom, _ in offset.terms if not atom.variables <= lanes.tables.keys()]
-        deciding = [var for var in lanes.tables if any(var in atom.variables for atom in mixed)]
-        rows: dict[tuple[int, ...], list[int]] = {}
-        for lane in range(lanes.count):
-            rows.setdefault(tuple(lanes.tables[var][lane] for var in deciding), []).append(lane)
-        if len(rows) > max(lanes.count // 3, 1):
+        rows = _rows(offset, lanes)
+        if len(rows) > max(lanes.count // (3 if self.can.gathers or self.can.work_groups else 2), 1):
             return None
         found: dict[int, Lane] = {}
-        for row, members in rows.items():
-            fixed = dict(zip(deciding, map(as_index, row), strict=True))
+        for fixed, members in rows:
             value = self.load(storage, [substitute_index(index, fixed) for index in at], facts, lanes.pick(members))
             found |= {lane: _lane(value, position) for position, lane in enumerate(members)}
         return pick([found[lane] for lane in range(lanes.count)])
@@ -186,7 +186,7 @@ class Accesses:
                 owners = lanes.pick([owner.get(offset, stand_in) for offset in window])
                 needed = constant_vector([offset in owner for offset in window], BOOL)
                 mask = logic("and", logic("and", mask, needed), self.speller.condition(changing, facts, owners))
-            value = self._load(self.address(storage, base, window.start, facts), len(window), mask)
+            value = self.load_at(self.address(storage, base, window.start, facts), len(window), mask)
             found |= {offset: (value, lane) for lane, offset in enumerate(window)}
         return pick([found[table[lane]] if lane in active else None for lane in range(lanes.count)])
 
@@ -220,12 +220,14 @@ class Accesses:
                 self._hints.add(hint)
                 self.statements.append(hint)
 
-    def scattered_address(self, storage: Storage, at: Sequence[Expr], facts: Facts, lanes: Lanes) -> ir.Address:
+    def scattered_address(
+        self, storage: Storage, at: Sequence[Expr], facts: Facts, lanes: Lanes, dtype: DType | None = None
+    ) -> ir.Address:
         """For a position of which some indices, already loop IR values, were loaded."""
         shared = [i if isinstance(i, Index) and i.variables.isdisjoint(lanes.tables) else ZERO for i in at]
         origin = _offset(storage, shared, facts) if lanes.count > 1 and not self.can.work_groups else ZERO
         known = _offset(storage, [index if isinstance(index, Index) else ZERO for index in at], facts) - origin
-        dtype = INT32 if storage.dense and facts.interval(storage.buffer.size)[1] < 2**31 else INT64
+        dtype = dtype or (INT32 if storage.dense and facts.interval(storage.buffer.size)[1] < 2**31 else INT64)
         offset = cast(self.speller.index(known, facts, lanes), dtype)
         for index, stride in zip(at, storage.strides, strict=True):
             if not isinstance(index, Index):
@@ -235,7 +237,7 @@ class Accesses:
 
     def load_scattered(self, address: ir.Address, mask: Expr) -> Expr:
         count = max(address.base.lanes, mask.lanes)
-        return self._load(replace(address, base=ir.splat(address.base, count)), count, mask)
+        return self.load_at(replace(address, base=ir.splat(address.base, count)), count, mask)
 
     def store_scattered(self, address: ir.Address, value: Expr, mask: Expr) -> None:
         self.flush()
@@ -252,7 +254,8 @@ class Accesses:
         offset = _offset(storage, at, facts)
         base, table = spread(offset, lanes)
         if table is None:
-            self.store_scattered(self._addresses(storage, offset, facts, lanes), value, mask)
+            if not self._store_by_rows(storage, at, value, mask, facts, lanes):
+                self.store_scattered(self._addresses(storage, offset, facts, lanes), value, mask)
             return
         known = ir.constant_lanes(mask) if isinstance(mask, ir.Vector) else None
         placed = {base.offset + table[lane]: lane for lane in range(lanes.count) if known is None or known[lane]}
@@ -262,40 +265,81 @@ class Accesses:
                 some = [pick([_lane(whole, lane) for lane in part]) for whole in (value, mask)]
                 self.store(storage, at, some[0], some[1], facts, lanes.pick(part))
             return
-        waiting = self._waiting
-        joins = waiting is not None and waiting.storage is storage and waiting.base is base - base.offset
-        if not joins or waiting is None or not waiting.elements.keys().isdisjoint(placed):
+        known_mask = TRUE if known else mask
+        elements = {displacement: (_lane(value, lane), _lane(known_mask, lane)) for displacement, lane in placed.items()}
+        if not self._joins(storage, base - base.offset, {ZERO: elements}) and _is_dense(table):
             self.flush()
-            if _is_dense(table):
-                self._store(self.address(storage, base, table[0], facts), ir.splat(value, lanes.count), mask)
-                return
-            waiting = self._waiting = _Waiting(storage, base - base.offset, facts)
-        self._loaded.pop(storage.buffer, None)
-        for displacement, lane in placed.items():
-            waiting.elements[displacement] = _lane(value, lane), _lane(TRUE if known else mask, lane)
-        if not waiting.elements or max(waiting.elements) - min(waiting.elements) + 1 == len(waiting.elements):
+            self._store(self.address(storage, base, table[0], facts), ir.splat(value, lanes.count), mask)
+            return
+        held = self._hold(storage, base - base.offset, facts, {ZERO: elements})[ZERO]
+        if not held or max(held) - min(held) + 1 == len(held):
             self.flush()
 
-    def flush(self) -> None:
-        waiting, self._waiting = self._waiting, None
-        if waiting is None:
-            return
-        storage, offsets = waiting.storage, sorted(waiting.elements)
-        pieces: list[range] = []
+    def _store_by_rows(
+        self, storage: Storage, at: Sequence[Index], value: Expr, mask: Expr, facts: Facts, lanes: Lanes
+    ) -> bool:
+        """Each lane in a row of its own, as in a transposition of symbolic size. The next stores may extend the rows."""
+        moving = [index for index in at if not index.variables.isdisjoint(lanes.tables)]
+        if self.can.work_groups or mask.lanes > 1 or len(moving) > 1 or len(lanes.tables) > 1:
+            return False
+        ((var, table),) = lanes.tables.items()
+        offset = _offset(storage, at, facts)
+        if not moving[0].stride(var) or len(set(table)) < lanes.count or not _is_linear(offset, var):
+            return False
+        start = substitute_index(offset, {var: ZERO})
+        rows = {
+            substitute_index(offset, {var: as_index(row)}) - start: {start.offset: (_lane(value, lane), (mask, 0))}
+            for lane, row in enumerate(table)
+        }
+        held = self._hold(storage, start - start.offset, facts, rows)
+        if all(len(elements) >= self._width(storage) for elements in held.values()):
+            self.flush()
+        return True
+
+    def _joins(self, storage: Storage, base: Index, rows: _Rows) -> bool:
+        waiting = self._waiting
+        if waiting is None or waiting.storage is not storage or waiting.base is not base:
+            return False
+        return waiting.rows.keys() == rows.keys() and all(waiting.rows[row].keys().isdisjoint(rows[row]) for row in rows)
+
+    def _hold(self, storage: Storage, base: Index, facts: Facts, rows: _Rows) -> _Rows:
+        """Returns all that is now waiting."""
+        if not self._joins(storage, base, rows):
+            self.flush()
+        self._waiting = self._waiting or _Waiting(storage, base, facts)
+        self._loaded.pop(storage.buffer, None)
+        for row, elements in rows.items():
+            self._waiting.rows.setdefault(row, {}).update(elements)
+        return self._waiting.rows
+
+    def _pieces(self, storage: Storage, offsets: list[int]) -> Iterator[range]:
         while offsets:
             held = [offset for offset in offsets[: self._width(storage)] if offset < offsets[0] + self._width(storage)]
             run = [offset for lane, offset in enumerate(held) if offset == held[0] + lane]
             if not self.can.gapped_stores or len(run) > 3 or len(held) < 4 or storage.buffer.may_be_registers:
                 held = run
             offsets = offsets[len(held) :]
-            pieces.append(range(held[0], held[-1] + 1))
-        contents = [[waiting.elements.get(offset) for offset in piece] for piece in pieces]
+            yield range(held[0], held[-1] + 1)
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is None:
+            return
+        storage, rows = waiting.storage, waiting.rows
+        pieces = [(row, piece) for row in rows for piece in self._pieces(storage, sorted(rows[row]))]
+        contents = [[rows[row].get(offset) for offset in piece] for row, piece in pieces]
         values = pick_together([[element and element[0] for element in elements] for elements in contents])
-        for piece, elements, value in zip(pieces, contents, values, strict=True):
+        for (row, piece), elements, value in zip(pieces, contents, values, strict=True):
             masks = [element[1] if element else (FALSE, 0) for element in elements]
             fixed = all(mask in (TRUE, FALSE) for mask, _ in masks)
             mask = constant_vector([mask is TRUE for mask, _ in masks], BOOL) if fixed else pick(masks)
-            self._store(self.address(storage, waiting.base, piece.start, waiting.facts), value, mask)
+            self._store(self.address(storage, waiting.base + row, piece.start, waiting.facts), value, mask)
+
+
+def _is_linear(offset: Index, var: Var) -> bool:
+    """Whether each step of `var` adds the same amount, which may be symbolic."""
+    moving = [factors_of(atom) for atom, _ in offset.terms if var in atom.variables]
+    return all([factor for factor in factors if var in factor.variables] == [var] for factors in moving)
 
 
 def _offset(storage: Storage, at: Sequence[Index], facts: Facts) -> Index:
@@ -304,6 +348,16 @@ def _offset(storage: Storage, at: Sequence[Index], facts: Facts) -> Index:
     divisors = {atom.right for atom in offset.atoms() if isinstance(atom, Mod) and atom.right.terms}
     filled = all_of(non_negative(extent - 1) for extent in storage.shape if simplify_index(extent, facts) in divisors)
     return simplify_index(offset, facts.assume(filled))
+
+
+def _rows(offset: Index, lanes: Lanes) -> list[tuple[dict[Var, Index], list[int]]]:
+    """The lanes in groups within which `offset` moves by known steps, each with the counters that set it apart."""
+    mixed = [atom for atom, _ in offset.terms if not atom.variables <= lanes.tables.keys()]
+    deciding = [var for var in lanes.tables if any(var in atom.variables for atom in mixed)]
+    rows: dict[tuple[int, ...], list[int]] = {}
+    for lane in range(lanes.count):
+        rows.setdefault(tuple(lanes.tables[var][lane] for var in deciding), []).append(lane)
+    return [(dict(zip(deciding, map(as_index, row), strict=True)), members) for row, members in rows.items()]
 
 
 def _is_dense(table: Sequence[int]) -> bool:

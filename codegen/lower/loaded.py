@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen import ir
 from tilewright.codegen.lower.access import Accesses
-from tilewright.codegen.lower.indices import Lanes, lanewise, logic
+from tilewright.codegen.lower.indices import ONE_LANE, Lanes, lanewise, logic
 from tilewright.codegen.lower.storage import Storage
 from tilewright.codegen.nest import Hint, Let, Nest
-from tilewright.dsl.analysis import is_plain
+from tilewright.dsl.analysis import is_plain, step_from_loaded_start
 from tilewright.dsl.dtypes import INT64
 from tilewright.dsl.expr import Axis, Fail, Read, Select, cast, const, select, transform
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.handles import in_range
-from tilewright.dsl.index import ZERO, Index, fresh_var, maximum
+from tilewright.dsl.index import ONE, ZERO, Index, fresh_var, maximum
 from tilewright.dsl.nodes import Expr
 from tilewright.schedules.plan.loops import Loop
 
@@ -36,6 +36,22 @@ class LoadedAccess:
             return self.code.load_scattered(self._scattered(at), mask)
         with self._named(at) as (indices, facts):
             return self.code.load(replace(self.storage, covers_loops=False), indices, facts, self.lanes)
+
+    def is_one_run(self, read: Read) -> bool:
+        """Whether the lanes read neighbours from a loaded start on. Any that wrap are negative, and so are masked."""
+        *outer, last = read.indices
+        if self.code.can.work_groups or self.lanes.count == 1 or isinstance(last, Index):
+            return False
+        steps = {var: step_from_loaded_start(last, var) for var in self.lanes.tables}
+        if None in steps.values() or any(not index.variables.isdisjoint(steps) for index in outer):
+            return False
+        moved = [sum((steps[v] or 0) * table[n] for v, table in self.lanes.tables.items()) for n in range(self.lanes.count)]
+        return moved == list(range(moved[0], moved[0] + len(moved))) and self.storage.strides[-1] is ONE
+
+    def load_run(self, first: Sequence[Expr], mask: Expr) -> Expr:
+        """`first` is the position of the first lane, which may itself lie outside."""
+        address = self.code.scattered_address(self.storage, first, self.facts, ONE_LANE, INT64)
+        return self.code.load_at(address, self.lanes.count, mask)
 
     def store(self, at: Sequence[Expr], value: Expr, mask: Expr) -> None:
         if not self._is_shared(at):

@@ -359,8 +359,14 @@ class Vectoriser:
                 return self.code.load(storage, node.static, facts, lanes)
             case Read(array, indices):
                 valid = context.known(in_range(list(zip(indices, array.shape, strict=True))))
+                access, mask = self._loaded(node, context), self._evaluate(valid, context, done)
+                if access.is_one_run(node):
+                    start = {var: as_index(table[0]) for var, table in lanes.tables.items()}
+                    first = [substitute(index, start) for index in indices]
+                    at = [i if isinstance(i, Index) else self._evaluate(i, context, done) for i in first]
+                    return access.load_run(at, mask)
                 at = [index if isinstance(index, Index) else self._evaluate(index, context, done) for index in indices]
-                return self._loaded(node, context).load(at, self._evaluate(valid, context, done))
+                return access.load(at, mask)
             case Select(_, Read(), Fail()):  # the call fails where they differ, and any read is safe
                 return [self._evaluate(operand, context, done) for operand in node.operands][1]
             case Select(cond, then, otherwise):

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.codegen.in_place import copied_input
-from tilewright.dsl.analysis import indices_in
+from tilewright.dsl.analysis import indices_in, motion
 from tilewright.dsl.conditions import TRUE, IsZero, conjuncts
 from tilewright.dsl.editing import inline, simplify_stage
 from tilewright.dsl.expr import Array, Read, Reduce, Select, can_fail, reached, reads, reductions, walk
 from tilewright.dsl.index import Cond, Div, Mod
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Gather, Graph, Scatter, Stage
-from tilewright.dsl.work import evaluations, operations, points
+from tilewright.dsl.work import estimate, evaluations, operations, points
 
 _CHEAP = 3  # operations that cost less to repeat than to store and load
 _LARGEST = 250  # nodes in a fused body; the cap keeps the time to compile a long chain linear
+_SHORT_AXIS = 4  # such as the channels of a pixel, which shuffles sort out
 _HEAVIEST = 200  # terms in a fused index: along a chain of reshapes they would multiply
 
 
@@ -33,7 +34,7 @@ def fuse_stages(graph: Graph) -> Graph:
         if not isinstance(producer, Gather) or len(producer.arrays) > 1 or graph.is_kept(producer):
             continue
         consumers = [current[reader] for reader in readers[array] if reader in current]
-        if not _worth_fusing(producer, consumers) or _must_precede_updates(graph, producer, consumers):
+        if not _worth_fusing(producer, consumers, graph) or _must_precede_updates(graph, producer, consumers):
             continue
         del current[array]
         for consumer in consumers:
@@ -78,7 +79,7 @@ def _must_precede_updates(graph: Graph, producer: Gather, consumers: list[Stage]
     return any(copied_input(stage, graph.outputs) in producer.producers for stage in consumers)
 
 
-def _worth_fusing(producer: Gather, consumers: list[Stage]) -> bool:
+def _worth_fusing(producer: Gather, consumers: list[Stage], graph: Graph) -> bool:
     (body,) = producer.epilogue
     uses = [(stage, read) for stage in consumers for read in stage.reads if read.array is producer.array]
     if not uses or any(read.static is None for _, read in uses):
@@ -97,6 +98,9 @@ def _worth_fusing(producer: Gather, consumers: list[Stage]) -> bool:
     repeats = sum(evaluations(stage, read) for stage, read in uses) / max(points(producer.axes), 1)
     if repeats <= 1.25 or _inserts_zeros(body):
         return True
+    is_expected = any(source.name in graph.rewrites.mentioned for source in producer.producers)
+    if _transposes(producer) and not is_expected and any(_is_stencil(stage, read) for stage, read in uses):
+        return False
     if any(read in walk(*_reductions(stage)) for stage, read in uses) and repeats > 4 and not _is_view(body):
         return False  # the scheduler computes it as it packs this operand
     return operations(body) <= _CHEAP + _is_view(body) or len(producer.reads) == 0
@@ -118,6 +122,20 @@ def _is_view(body: Expr) -> bool:
     """One affine read, perhaps converted, shifted or padded."""
     divides = any(isinstance(atom, Div | Mod) for index in indices_in(body) for atom in index.atoms())
     return len(reads(body)) == 1 and not divides and operations(body) <= _CHEAP + 1
+
+
+def _transposes(producer: Gather) -> bool:
+    """Whether its rows run across those of a tensor that it reads, so that no load of them is dense."""
+    long = [var for var, extent in producer.axes if estimate(extent) > _SHORT_AXIS]
+    steps = [motion(read, var).step for read in producer.reads for var in long[-1:]]
+    return any(step is not None and estimate(step) + estimate(-step) > _SHORT_AXIS for step in steps)
+
+
+def _is_stencil(consumer: Stage, read: Read) -> bool:
+    """Whether each index of the read follows an axis of the consumer. A contraction makes a copy that suits it."""
+    own = dict(consumer.axes).keys()
+    moving = [index.variables for index in read.indices if index.variables]
+    return all(not own.isdisjoint(each) for each in moving) and own <= read.variables
 
 
 def _inserts_zeros(body: Expr) -> bool:

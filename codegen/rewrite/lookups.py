@@ -22,7 +22,8 @@ def inline_lookups(graph: Graph) -> Graph:
     looked_up: set[Array] = set()
     for stage in reversed(graph.stages):
         changed, is_needed = [stage], True
-        if stage.array in looked_up and isinstance(stage, Gather) and not graph.is_kept(stage):
+        is_free = not graph.is_kept(stage) and stage.name not in graph.rewrites.mentioned
+        if stage.array in looked_up and isinstance(stage, Gather) and is_free:
             users = [user for user in later if stage.array in user.producers]
             chosen = [user for user in users if _pays(stage, user, stays=len(users) > 1)]
             inlined = {user: simplify_stage(_inlined(stage, user), graph.facts) for user in chosen}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright.dsl.stages import Graph, Scan, Scatter, Stage
 from tilewright.runtime.targets import CpuTarget
 from tilewright.schedules.cpu.rows import rows_sketch
+from tilewright.schedules.cpu.scalar import scalar_sketch
 from tilewright.schedules.cpu.scan import scan_sketch, stepwise_sketch
 from tilewright.schedules.cpu.scatter import scatter_sketch
 from tilewright.schedules.cpu.stream import stream_sketch
@@ -46,5 +47,5 @@ def plain_loops(stage: Stage, graph: Graph, target: CpuTarget, inside_another: b
 
 
 def _plain(pattern: Pattern, target: CpuTarget, alone: bool, threads: bool) -> list[Sketch]:
-    along_rows = rows_sketch(pattern, target, alone, threads)
-    return [stream_sketch(pattern, target, alone, threads), *([along_rows] if along_rows else [])]
+    others = rows_sketch(pattern, target, alone, threads), scalar_sketch(pattern, target, threads)
+    return [stream_sketch(pattern, target, alone, threads), *filter(None, others)]

@@ -44,6 +44,10 @@ def contractions(pattern: Pattern, target: CpuTarget) -> list[Contraction]:
 
     streamed, packed = sorted(operands, key=suits_packing)
     dims = pattern.merged(pattern.spatial, packing=True)
+    if any(pattern.overlaps(dim) for dim in dims):  # the copy of a strip of joined rows would hold whole planes
+        joined = [dim for dim in dims[:-1] if dim.var in streamed.variables]
+        apart = {dim: [each for each in pattern.spatial if each.axes[0] in dim.axes] for dim in joined}
+        dims = [each for dim in dims for each in apart.get(dim, [dim])]
     every = [Contraction(pattern, target, streamed, packed, dims, dim) for dim in dims]
     every = [each for each in every if each.load_stride in range(-4, 5)]
     # Without channels or depth nothing is reused but the window, which a stream does as well and with no copy.

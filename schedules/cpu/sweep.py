@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from tilewright.dsl.analysis import Walk, is_constant, motion
 from tilewright.dsl.cached import cached_property
-from tilewright.dsl.expr import reads
+from tilewright.dsl.expr import Below, reads, walk
 from tilewright.dsl.limits import MAX_VECTOR_LANES
 from tilewright.runtime.targets import CpuTarget
-from tilewright.schedules.cpu.common import is_worth_threads, lane_count, load_cycles, memory_cycles
+from tilewright.schedules.cpu.common import BYTES_PER_CYCLE, is_worth_threads, lane_count, load_cycles, memory_cycles
 from tilewright.schedules.cpu.companions import find_companions
 from tilewright.schedules.cpu.placing import Placement, place, with_likely_sizes
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 
 _MOST_PLANES = 4
+_UNEVEN_RUNS = 3  # the longest of a few vectors of them, over their mean
 _LONG_ROW = 32  # vectors
 
 
@@ -46,10 +47,16 @@ class Sweep:
         self._divide(spatial[:kept], spatial[kept:] if self.placement.columns else self._merged(spatial[kept:]))
 
         self.likely = with_likely_sizes(pattern) if self.placement.overlaps else pattern
-        self.cycles = self._compute_cycles() + (memory_cycles(pattern) if threads else 0.0)
+        self.cycles = self._compute_cycles() + (memory_cycles(pattern) - self._spared_cycles() if threads else 0.0)
         # No part of `cycles`, since producers have to be computed whichever sketch is chosen.
         inside = sum(Pattern(stage, pattern.graph).work for stage, *_ in self.placement.members) / self.lanes
         self.parallel = threads and is_worth_threads(pattern, self.cycles + inside)
+
+    def _spared_cycles(self) -> float:
+        """What the producers would take to go through memory, as they do under any other sketch."""
+        sizes = [self.pattern.bytes(stage.array) for stage, *_ in self.placement.members]
+        read = [size for size, each in zip(sizes, self.placement.members, strict=True) if each.stage.array in self.stage.producers]
+        return min(2 * sum(size for size in read if size > self.target.l2_bytes) / BYTES_PER_CYCLE, memory_cycles(self.pattern))
 
     def _shares_reads(self, dim: Dim) -> bool:
         """Whether `dim` is short, and its points read the same image, or interleaved ones."""
@@ -111,7 +118,10 @@ class Sweep:
         step = size_of([dim for dim in self.inner if dim not in pattern.phases])
         along = [pattern.stride(read, major) if major else 0 for read in self.stage.reads if read not in self.weights]
         loads = sum(load_cycles(stride and max(abs(stride) // step, 1), self.lanes) for stride in along)
-        filled = min((major.size if major else 1) * step, self.lanes)
+        filled: float = min((major.size if major else 1) * step, self.lanes)
+        ends = [node.limit for node in walk(*self.stage.expressions) if isinstance(node, Below)]
+        if major and any(major.var in end.variables for end in ends):  # every lane waits for the longest run
+            filled /= _UNEVEN_RUNS
         return (pattern.work / 3 + size_of(pattern.spatial + pattern.reducing) * loads) / filled
 
     @cached_property

@@ -214,11 +214,14 @@ class _Tile:
         loops = {dim: recipe.fuse(dim.names) for dim in self.of.dims}
         tile: dict[Dim, str] = {}
         for dim, factor in self.of.factors(shape).items():
-            if dim.fixed and dim.size <= factor:
+            covered = copied or dim.var not in self.of.streamed.variables
+            # Weights that are padded to whole vectors load without masks.
+            fills = dim is self.of.vector and dim in self.of.channels and dim.size < factor < dim.size + self.of.lanes
+            fills = fills and is_constant(self.of.packed) and dim.size.bit_count() > 1
+            if dim.fixed and dim.size <= factor and not fills:
                 tile[dim] = loops.pop(dim)
                 continue
-            covered = copied or dim.var not in self.of.streamed.variables
-            tail: Tail = "peel" if dim.fixed else "pad" if covered else "shift"
+            tail: Tail = "peel" if dim.fixed and not fills else "pad" if covered else "shift"
             loops[dim], tile[dim] = recipe.split(
                 loops[dim], factor, tail, "tile", "lane" if dim is self.of.vector else "row"
             )
