@@ -89,7 +89,7 @@ class Legaliser:
         if op == "add" and isinstance(dot := args[1], Call) and dot.op in DOTS and _uniform(dot.args[0]) == 0:
             return Call(dot.op, (args[0], *dot.args[1:]))
         if not is_float(dtype):
-            return _integer_call(op, *args)
+            return _integer_call(op, *args, in_floats=bool(self._cpu))
         if op in FUNCTIONS and self._cpu and dtype == FLOAT32:
             return FUNCTIONS[op](*args, self._cpu)
         if op == "rsqrt" and self._cpu:
@@ -108,10 +108,10 @@ def _uniform(value: Expr) -> float | None:
     return known[0] if known and len(set(map(repr, known))) == 1 and not math.isnan(known[0]) else None
 
 
-def _integer_call(op: str, *args: Expr) -> Expr:
+def _integer_call(op: str, *args: Expr, in_floats: bool) -> Expr:
     match op:
         case "floordiv" | "mod":
-            return _integer_divmod(*args)[op == "mod"]
+            return _integer_divmod(*args, in_floats=in_floats)[op == "mod"]
         case "shl" | "shr":
             return _shift(op, *args)
         case "pow":
@@ -144,7 +144,15 @@ def _negated(integer: Expr) -> Expr:
     return apply("sub", like(integer, 0), integer)
 
 
-def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+def _quotient(a: Expr, b: Expr, in_floats: bool) -> Expr:
+    """No CPU divides vectors of integers. A float with more digits than `a` cannot round across a whole number."""
+    if not in_floats or a.lanes == 1 or a.dtype.itemsize > 4:
+        return apply("quot", a, b)
+    wide = FLOAT64 if a.dtype.itemsize == 4 else FLOAT32
+    return Cast(apply("div", Cast(a, wide), Cast(b, wide)), a.dtype)
+
+
+def _integer_divmod(a: Expr, b: Expr, *, in_floats: bool) -> tuple[Expr, Expr]:
     known = int(_uniform(b) or 0)
     if known > 0 and known.bit_count() == 1:
         return apply("shr", a, known.bit_length() - 1), apply("and", a, known - 1)
@@ -155,7 +163,7 @@ def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         return quotient, apply("sub", a, apply("mul", quotient, b))
     zero, minus_one = apply("eq", b, 0), apply("eq", b, -1)
     safe = choose(apply("or", zero, minus_one) if signed else zero, 1, b)
-    quotient = apply("quot", a, safe)
+    quotient = _quotient(a, safe, in_floats and constant_lanes(b) is None)
     rest = apply("sub", a, apply("mul", quotient, safe))
     if signed:
         rounded_up = apply("and", apply("ne", rest, 0), apply("lt", apply("xor", rest, b), 0))

@@ -20,6 +20,7 @@ from tilewright.codegen.llvm.emit import emit_llvm
 from tilewright.codegen.lower.build_nest import build_nest
 from tilewright.codegen.lower.simplify_nest import simplify_nest
 from tilewright.codegen.lower.steps import Lowered, lower_nests
+from tilewright.codegen.lower.whole_rows import version_whole_rows
 from tilewright.codegen.nest import Nest
 from tilewright.codegen.normalise import normalise
 from tilewright.codegen.opencl.emit import emit_opencl
@@ -132,6 +133,12 @@ def _cooperate(work: Work) -> Work:
     return replace(work, nests=[cooperate(nest, plan, work.target, work.precision == "tf32") for nest, plan in pairs])
 
 
+def _version_whole_rows(work: Work) -> Work:
+    if work.target.can.free_predicates:
+        return work
+    return replace(work, nests=[version_whole_rows(nest, work.graph.facts) for nest in work.nests])
+
+
 def _simplify_nests(work: Work) -> Work:
     return replace(work, nests=[simplify_nest(nest, work.graph.facts) for nest in work.nests])
 
@@ -203,6 +210,7 @@ PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "plan": (_plan, BOUNDS),
     "build_nests": (_build_nests, LOOPS),
     "cooperate": (_cooperate, LOOPS),
+    "version_whole_rows": (_version_whole_rows, LOOPS),
     "simplify_nests": (_simplify_nests, LOOPS),
     "vectorise": (_vectorise, IR),
     "legalise": (_legalise, IR),

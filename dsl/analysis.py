@@ -39,6 +39,9 @@ from tilewright.dsl.stages import Scan, Scatter, Stage, Total
 from tilewright.dsl.tensors import Constant, Previous
 from tilewright.dsl.work import estimate
 
+_SHORT_AXIS = 4  # such as the channels of a pixel
+_FAR_STEP = 16  # elements; shuffles sort out nearer ones
+
 
 class Role(Enum):
     POINT = auto()  # its values write different elements
@@ -270,6 +273,14 @@ class Analysis:
         atoms = [atom for node in nodes if isinstance(node, Index) for atom in node.atoms()]
         found = {var for node in nodes if isinstance(node, Cond) for var in node.variables}
         return found | {var for atom in atoms if isinstance(atom, Min | Max) for var in atom.variables}
+
+    @cached_property
+    def transposes(self) -> bool:
+        """Whether it has no reduction, and its rows run across those of a tensor that it reads."""
+        long = [var for var, extent in self.stage.axes if estimate(extent) > _SHORT_AXIS]
+        steps = [motion(read, var).step for read in self.stage.reads for var in long[-1:]]
+        crosses = any(step is not None and estimate(step) + estimate(-step) > _FAR_STEP for step in steps)
+        return crosses and not reductions(*self.stage.expressions)
 
     @cached_property
     def counted(self) -> set[Var]:

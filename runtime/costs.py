@@ -26,6 +26,7 @@ class CpuCosts:
     line_pair_bytes: int = 128  # that each channel of an image keeps in L1
     held_taps: float = 1.2  # factor: unrolled taps keep inputs in registers that the tile needs
     many_planes: float = 1.15  # factor: windows along the rows of many planes straddle lines that do not stay in L1
+    window_alone: float = 1.3  # factor: with nothing else to reuse, a tile seldom earns its copy of the image
     tested_column: float = 0.3  # share, for each further column whose test cannot leave the tile
     code_size: float = 8000  # multiply-adds in all versions of a tile that count as doubling its time
     odd_symbolic_tile: float = 1.05  # factor: real sizes are often small multiples of four

@@ -23,6 +23,7 @@ _PATIENCE = 60  # seconds, for all of them to schedule and compile
 # From its inputs, the output and a function that schedules it by hand. That one calls `spread(func, var)` on the loops
 # that threads may share.
 Algorithm = Callable[..., tuple[hl.Func, Callable[..., None]]]
+_given_up: set[tuple[Algorithm, str]] = set()  # not asked again for another number of threads
 
 
 class Problem(NamedTuple):
@@ -67,6 +68,8 @@ def _compiled(problem: Problem, autoscheduler: str | None) -> tuple[hl.Callable,
 
 def _answers(problem: Problem, autoscheduler: str) -> bool:
     """Tried in another process, since an autoscheduler cannot be interrupted, and may abort."""
+    if (problem.algorithm, autoscheduler) in _given_up:
+        return False
     trial = multiprocessing.get_context("spawn").Process(target=_compiled, args=(problem, autoscheduler))
     trial.start()
     trial.join(_PATIENCE / len(AUTOSCHEDULERS))
@@ -74,6 +77,7 @@ def _answers(problem: Problem, autoscheduler: str) -> bool:
     trial.kill()
     trial.join()
     if status != 0:
+        _given_up.add((problem.algorithm, autoscheduler))
         print(f"Halide's {autoscheduler} {'failed' if status else 'ran out of time'}", file=sys.stderr)
     return status == 0
 

@@ -26,6 +26,8 @@ from tilewright.runtime.support import thread_count
 # The modules of this package that list tasks. Each set has a mean of its own.
 SETS = ("imaging", "tensor", "quantised")
 _COLUMNS = {"Task": -26, "Threads": 7, "Compile, s": 10, "Ours, ms": 9, "Peer, ms": 9, "Fastest peer": -28, "Ratio": 6}
+_COLUMNS["Symbolic / fixed"] = 16
+_SYMBOLIC = f"{OURS}, symbolic", ""
 
 
 class Listed(NamedTuple):
@@ -65,32 +67,43 @@ def _is_close(got: Any, want: Array, tolerance: float) -> bool:
     return got.shape == want.shape and bool(np.abs(got.astype(np.int64) - want).max() <= tolerance)
 
 
-def measure(task: Task, threads: int, effort: Effort) -> dict[str, Any]:
-    inputs = [aligned(tensor) for tensor in task.tensors if isinstance(tensor, np.ndarray)]
+def _compiled(task: Task, symbolic: bool, inputs: Sequence[Array], threads: int) -> tuple[tw.Kernel, Array, float]:
+    """The kernel, its result, and the seconds that it took to compile."""
     # A kernel keeps the number of threads that it was loaded with.
     with mock.patch.dict(os.environ, TILEWRIGHT_NUM_THREADS=str(threads)):
         start = time.perf_counter()
-        kernel = tw.compile(task.op, *(task.specs or task.tensors), **task.attributes)
-        compile_seconds = time.perf_counter() - start
+        kernel = tw.compile(task.op, *(task.symbolic_tensors if symbolic else task.tensors), **task.attributes)
+        seconds = time.perf_counter() - start
         result = kernel(*inputs)
-    out = aligned(result[0] if isinstance(result, tuple) else result)  # a gradient gives a tuple of one
+    return kernel, aligned(result[0] if isinstance(result, tuple) else result), seconds  # a gradient gives a tuple
+
+
+def measure(task: Task, threads: int, effort: Effort) -> dict[str, Any]:
+    inputs = [aligned(tensor) for tensor in task.tensors if isinstance(tensor, np.ndarray)]
+    kernel, out, compile_seconds = _compiled(task, task.is_symbolic, inputs, threads)
     want = np.array(np.asarray((task.truth or next(iter(task.peers.values())))()))
     if not _is_close(out, want, task.tolerance):
         raise AssertionError("the kernel's result differs from its peer's")
     wrong = [name for name, run in task.peers.items() if not _is_close(run(), want, task.tolerance)]
     runs = {("peer", name): run for name, run in task.peers.items() if name not in wrong}
     runs[OURS, ""] = functools.partial(kernel, *inputs, out=out)
+    if task.letters and not task.is_symbolic:
+        symbolic, got, _ = _compiled(task, True, inputs, threads)
+        if not _is_close(got, want, task.tolerance):
+            raise AssertionError("with symbolic sizes, the kernel's result differs from its peer's")
+        runs[_SYMBOLIC] = functools.partial(symbolic, *inputs, out=out)
     with threadpool_limits(threads, "blas"):
         final, timings = time_the_hopeful(runs, effort)
-    ours = final.pop((OURS, "")).seconds
+    ours, open_sizes = final.pop((OURS, "")).seconds, final.pop(_SYMBOLIC, None)
     fastest = min(final, key=final.__getitem__)
     return {
         "threads": threads,
         "compile_seconds": compile_seconds,
         "seconds": ours,
-        "peers": {name: timing.seconds for (side, name), timing in timings.items() if side != OURS},
+        "peers": {name: timing.seconds for (side, name), timing in timings.items() if side == "peer"},
         "fastest_peer": fastest[1],
         "ratio": final[fastest].seconds / ours,
+        "symbolic_over_fixed": open_sizes and open_sizes.seconds / ours,
         "wrong_peers": wrong,
     }
 
@@ -99,7 +112,8 @@ def _table_line(result: dict[str, Any]) -> str:
     peer = result["fastest_peer"]
     times = (f"{seconds * 1e3:.3f}" for seconds in (result["seconds"], result["peers"][peer]))
     cells = [result["name"], str(result["threads"]), f"{result['compile_seconds']:.1f}", *times, peer]
-    return report.line([*cells, f"{result['ratio']:.2f}x"], _COLUMNS)
+    ratios = (f"{result[key]:.2f}x" if result[key] else "" for key in ("ratio", "symbolic_over_fixed"))
+    return report.line([*cells, *ratios], _COLUMNS)
 
 
 def compare(tasks: Sequence[Listed], effort: Effort, results: dict[str, Any]) -> None:

@@ -32,7 +32,8 @@ def _bytes(*shape: int) -> Array:
 
 def _task(threads: int, op: tw.Op, image: Array, shape: tuple[int, ...], *tables: Array) -> Task:
     peers = in_halide(threads, getattr(halide, op.__name__), [image, *tables], shape)
-    return Task(op, [image, *map(tw.const, tables)], peers, tolerance=1e-4 if image.dtype.kind == "f" else 0)
+    tolerance, letters = 1e-4 if image.dtype.kind == "f" else 0, "HW".rjust(image.ndim, ".")
+    return Task(op, [image, *map(tw.const, tables)], peers, tolerance=tolerance, letters=[letters])
 
 
 def blur(threads: int) -> Task:
@@ -89,7 +90,7 @@ def lanczos(threads: int) -> Task:
     tables = [*_lanczos_taps(HEIGHT, shape[0]), *_lanczos_taps(WIDTH, shape[1])]
     algorithm = functools.partial(halide.lanczos, down=tables[1].shape[1], across=tables[3].shape[1])
     peers = in_halide(threads, algorithm, [image.reshape(HEIGHT, -1), *tables], shape)
-    return Task(ops.lanczos, [image, *map(tw.const, tables)], peers, tolerance=1)
+    return Task(ops.lanczos, [image, *map(tw.const, tables)], peers, tolerance=1, letters=["HW."])
 
 
 def iir_blur(threads: int) -> Task:
@@ -101,15 +102,15 @@ def summed_area(threads: int) -> Task:
 
 
 def unsharp_symbolic(threads: int) -> Task:
-    return replace(unsharp(threads), specs=[tw.spec((3, "H", "W"))])
+    return replace(unsharp(threads), is_symbolic=True)
 
 
 def harris_symbolic(threads: int) -> Task:
-    return replace(harris(threads), specs=[tw.spec((3, "H", "W"))])
+    return replace(harris(threads), is_symbolic=True)
 
 
 def local_laplacian_symbolic(threads: int) -> Task:
-    return replace(local_laplacian(threads), specs=[tw.spec(("H", "W"))])
+    return replace(local_laplacian(threads), is_symbolic=True)
 
 
 TASKS = [

@@ -105,6 +105,7 @@ def harris(a):
 @tw.op
 def bilateral_grid(a):
     h, w = a.shape
+    tw.require((h % CELL == 0) & (w % CELL == 0), "the image is made of whole cells")
     gh, gw = h // CELL + 5, w // CELL + 5
 
     def value(i, j, p, q):

@@ -13,7 +13,8 @@ from benchmarks.workloads import Array
 def int8_matmul(threads: int) -> Task:
     a, b = integers(0, 128, (512, 1024), "uint8"), integers(-128, 128, (1024, 1024), "int8")
     peers = {"ONNX Runtime": in_onnx_runtime(threads, "MatMulInteger", [a], [b])}
-    return Task(tw.ops.matmul, [a, tw.const(b)], peers, tolerance=0, truth=lambda: a.astype("f8") @ b.astype("f8"))
+    truth = a.astype("f8") @ b.astype("f8")
+    return Task(tw.ops.matmul, [a, tw.const(b)], peers, tolerance=0, truth=lambda: truth, letters=["M."])
 
 
 def _in_torch(engine: str, transposed: bool, x: Array, w: Array, stride: int, padding: int, groups: int) -> Run:
@@ -53,7 +54,8 @@ def _layer(threads: int, op: tw.Op, x: Array, w: Array, stride: int = 1, padding
     supported = torch.backends.quantized.supported_engines
     engines = [engine for engine in ("fbgemm", "onednn") if engine in supported] or supported
     peers = {f"PyTorch ({engine})": _in_torch(engine, transposed, x, w, **window) for engine in engines}
-    return Task(quantised_layer, [x, tw.const(w, scale=0.01, zero_point=0)], peers, tolerance=1, truth=truth)
+    tensors = [x, tw.const(w, scale=0.01, zero_point=0)]
+    return Task(quantised_layer, tensors, peers, tolerance=1, truth=truth, letters=["NHW."])
 
 
 def int8_conv(threads: int) -> Task:

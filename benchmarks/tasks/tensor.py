@@ -38,7 +38,9 @@ def _attention(threads: int, heads: int, length: int, causal: bool) -> Task:
         return functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal)
 
     tensors = [normal(heads, length, 64, seed=seed) for seed in range(3)]
-    return Task(attention, tensors, {"PyTorch": in_torch(threads, peer, *tensors)}, {"causal": causal})
+    return Task(
+        attention, tensors, {"PyTorch": in_torch(threads, peer, *tensors)}, {"causal": causal}, letters=[".L."] * 3
+    )
 
 
 def attn_512(threads: int) -> Task:
@@ -55,7 +57,8 @@ def attn_4096_causal(threads: int) -> Task:
 
 def _product(threads: int, left: tuple[int, ...], right: tuple[int, ...]) -> Task:
     a, b = normal(*left), normal(*right, seed=1)
-    return Task(tw.ops.matmul, [a, b], {"PyTorch": in_torch(threads, torch.matmul, a, b), "NumPy": lambda: a @ b})
+    peers = {"PyTorch": in_torch(threads, torch.matmul, a, b), "NumPy": lambda: a @ b}
+    return Task(tw.ops.matmul, [a, b], peers, letters=["M.", "." * b.ndim])
 
 
 def matmul_1024(threads: int) -> Task:
@@ -76,7 +79,8 @@ def conv_dx(threads: int) -> Task:
         return torch.ops.aten.convolution_backward(dy, x, w, None, *window, [True, False, False])[0]
 
     tensors = [normal(8, 64, 56, 56), normal(64, 64, 3, 3), normal(8, 64, 56, 56, seed=1)]
-    return Task(tw.grad(conv, wrt="x"), tensors, {"PyTorch": in_torch(threads, peer, *tensors)})
+    peers = {"PyTorch": in_torch(threads, peer, *tensors)}
+    return Task(tw.grad(conv, wrt="x"), tensors, peers, letters=["N.HW", "....", "N.HW"])
 
 
 def conv3d(threads: int) -> Task:
@@ -96,7 +100,7 @@ def conv3d(threads: int) -> Task:
         "PyTorch": in_torch(threads, lambda x, w: functional.conv3d(x, w, padding=1), x[None], w),
         "PyTorch, channels last": lambda: functional.conv3d(*last, padding=1),
     }
-    return Task(conv, [x, tw.const(w)], peers)
+    return Task(conv, [x, tw.const(w)], peers, letters=[".DHW"])
 
 
 def _bilinear(read, y, x):
@@ -121,7 +125,7 @@ def grid_sample(threads: int) -> Task:
     x, steps = normal(32, 256, 256), np.linspace(-1, 1, 256, dtype=np.float32)
     grid = np.stack(np.meshgrid(steps, steps), -1) + normal(256, 256, 2, scale=0.02)
     peer = in_torch(threads, lambda x, grid: functional.grid_sample(x, grid, align_corners=True), x[None], grid[None])
-    return Task(sample, [x, grid], {"PyTorch": peer})
+    return Task(sample, [x, grid], {"PyTorch": peer}, letters=[".HW", "YX."])
 
 
 def roi_align(threads: int) -> Task:
@@ -151,7 +155,7 @@ def roi_align(threads: int) -> Task:
         sampling_ratio=2,
         coordinate_transformation_mode="output_half_pixel",
     )
-    return Task(align, [x, rois], {"ONNX Runtime": peer})
+    return Task(align, [x, rois], {"ONNX Runtime": peer}, letters=[".HW", "R."])
 
 
 def embedding_bag(threads: int) -> Task:
@@ -162,7 +166,7 @@ def embedding_bag(threads: int) -> Task:
 
     table, index = normal(200000, 64), integers(0, 200000, (2048, 40), "int64")
     peer = in_torch(threads, lambda table, index: functional.embedding_bag(index, table, mode="sum"), table, index)
-    return Task(bag, [table, index], {"PyTorch": peer})
+    return Task(bag, [table, index], {"PyTorch": peer}, letters=["..", "B."])
 
 
 def embedding_bag_ragged(threads: int) -> Task:
@@ -178,7 +182,7 @@ def embedding_bag_ragged(threads: int) -> Task:
 
     offsets = np.concatenate([[0], np.random.default_rng(0).geometric(1 / 20, 2048).cumsum()])
     tensors = [normal(200000, 64), integers(0, 200000, (offsets[-1],), "int64"), offsets]
-    return Task(bag, tensors, {"PyTorch": in_torch(threads, peer, *tensors)})
+    return Task(bag, tensors, {"PyTorch": in_torch(threads, peer, *tensors)}, letters=["..", "N", "B"])
 
 
 def index_add(threads: int) -> Task:
@@ -188,7 +192,7 @@ def index_add(threads: int) -> Task:
 
     tensors = [normal(200000, 64), integers(0, 20000, (200000,), "int64")]
     peer = in_torch(threads, lambda rows, at: torch.zeros(20000, 64).index_add_(0, at, rows), *tensors)
-    return Task(add_rows, tensors, {"PyTorch": peer})
+    return Task(add_rows, tensors, {"PyTorch": peer}, letters=["E.", "E"])
 
 
 def moe_matmul(threads: int) -> Task:
@@ -205,7 +209,9 @@ def moe_matmul(threads: int) -> Task:
         return torch.stack([tile @ w[chosen] for tile, chosen in zip(x, expert.tolist(), strict=True)])
 
     tensors = [normal(16, 64, 512), normal(8, 512, 512), integers(0, 8, (16,), "int32")]
-    return Task(experts, tensors, {"PyTorch, in a loop": in_torch(threads, peer, *tensors)})
+    return Task(
+        experts, tensors, {"PyTorch, in a loop": in_torch(threads, peer, *tensors)}, letters=["T..", "...", "T"]
+    )
 
 
 def cumsum(threads: int) -> Task:
@@ -214,7 +220,7 @@ def cumsum(threads: int) -> Task:
         return tw.scan(x.shape, lambda prev, b, i: prev[b] + x[b, i], axis=1)
 
     x = normal(64, 4096)
-    return Task(running_sum, [x], {"PyTorch": in_torch(threads, lambda x: x.cumsum(1), x)})
+    return Task(running_sum, [x], {"PyTorch": in_torch(threads, lambda x: x.cumsum(1), x)}, letters=["BL"])
 
 
 def selective_scan(threads: int) -> Task:
@@ -237,7 +243,8 @@ def selective_scan(threads: int) -> Task:
 
     steps, decay = abs(normal(1024, 512, scale=0.1, seed=1)), -abs(normal(512, 16))
     tensors = [normal(1024, 512), steps, decay, normal(1024, 16), normal(1024, 16, seed=1)]
-    return Task(mamba, tensors, {"PyTorch, in a loop": in_torch(threads, peer, *tensors)})
+    peers = {"PyTorch, in a loop": in_torch(threads, peer, *tensors)}
+    return Task(mamba, tensors, peers, letters=["L.", "L.", "..", "L.", "L."])
 
 
 TASKS = [

@@ -26,6 +26,7 @@ class Access:
         self._size = dtype.itemsize
         self._type = type_of(UINT8 if dtype == BOOL else dtype, lanes)
         self._mask = splat(TRUE, lanes) if mask is None else mask
+        self._masks_store_slowly = "avx512f" not in builder.target.features  # tens of cycles on AMD
         self._elements = address.buffer.size.constant
         self._private = address.buffer.may_be_registers
         self._origin = self._advance(start, builder.value(address.origin)) if address.origin else start
@@ -63,7 +64,7 @@ class Access:
             self._store_lanes(value, known * (kind.lanes // len(known)))
         elif (mask := builder.value(self._mask)).type.lanes == 1:
             self._branch(mask, lambda: self._store_lanes(value, [True] * kind.lanes), lambda: None)
-        elif builder.target.has_masks(self._size):
+        elif builder.target.has_masks(self._size) and not self._masks_store_slowly:
             self._masked_store(value, mask)
         else:
             every = builder.reduce("and", mask)
@@ -109,8 +110,7 @@ class Access:
         if self._private or not target.has_masks(self._size):  # a masked access would keep a tile out of registers
             return pieces
         partial = [piece for piece in pieces if len(piece) * self._size < target.vector_bytes]
-        slow_mask = storing and "avx512f" not in target.features  # tens of cycles on AMD
-        return pieces if len(partial) <= (4 if slow_mask else 1) else None
+        return pieces if len(partial) <= (4 if storing and self._masks_store_slowly else 1) else None
 
     def _load_lanes(self, pointer: Value, active: Sequence[bool]) -> Value:
         pieces = self._pieces(active, storing=False)

@@ -31,7 +31,6 @@ from tilewright.dsl.simplify import simplify_cond, simplify_index
 from tilewright.runtime.capabilities import Capabilities
 from tilewright.runtime.targets import CACHE_LINE
 
-
 # By a row's start, which may be known only at run time, and then by displacement: a value and its mask.
 _Rows: TypeAlias = dict[Index, dict[int, tuple[Lane, Lane]]]
 
@@ -266,7 +265,9 @@ class Accesses:
                 self.store(storage, at, some[0], some[1], facts, lanes.pick(part))
             return
         known_mask = TRUE if known else mask
-        elements = {displacement: (_lane(value, lane), _lane(known_mask, lane)) for displacement, lane in placed.items()}
+        elements = {
+            displacement: (_lane(value, lane), _lane(known_mask, lane)) for displacement, lane in placed.items()
+        }
         if not self._joins(storage, base - base.offset, {ZERO: elements}) and _is_dense(table):
             self.flush()
             self._store(self.address(storage, base, table[0], facts), ir.splat(value, lanes.count), mask)
@@ -300,7 +301,9 @@ class Accesses:
         waiting = self._waiting
         if waiting is None or waiting.storage is not storage or waiting.base is not base:
             return False
-        return waiting.rows.keys() == rows.keys() and all(waiting.rows[row].keys().isdisjoint(rows[row]) for row in rows)
+        return waiting.rows.keys() == rows.keys() and all(
+            waiting.rows[row].keys().isdisjoint(rows[row]) for row in rows
+        )
 
     def _hold(self, storage: Storage, base: Index, facts: Facts, rows: _Rows) -> _Rows:
         """Returns all that is now waiting."""

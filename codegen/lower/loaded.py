@@ -45,7 +45,9 @@ class LoadedAccess:
         steps = {var: step_from_loaded_start(last, var) for var in self.lanes.tables}
         if None in steps.values() or any(not index.variables.isdisjoint(steps) for index in outer):
             return False
-        moved = [sum((steps[v] or 0) * table[n] for v, table in self.lanes.tables.items()) for n in range(self.lanes.count)]
+        moved = [
+            sum((steps[v] or 0) * table[n] for v, table in self.lanes.tables.items()) for n in range(self.lanes.count)
+        ]
         return moved == list(range(moved[0], moved[0] + len(moved))) and self.storage.strides[-1] is ONE
 
     def load_run(self, first: Sequence[Expr], mask: Expr) -> Expr:

@@ -72,7 +72,10 @@ def _repeat(loop: Repeat, facts: Facts, lanes: frozenset[Var]) -> Nest:
     for guard in loop.peel if loop.var not in loop.partition else ():
         body = _version(body, _interior(body, loop.var, inside, lanes, simplify_cond(guard, inside)), inside, body)
     for var in reversed(loop.partition):
-        body = _version(body, _interior(simplify_nest(body, inside, lanes), var, inside, lanes), inside, _whole(body))
+        interior = _interior(simplify_nest(body, inside, lanes), var, inside, lanes)
+        if interior is FALSE and var is loop.var and loop.extent.constant == 2:  # two borders, each known in its copy
+            interior = non_negative(var.index - 1)
+        body = _version(body, interior, inside, _whole(body))
     body = simplify_nest(body, inside, lanes)
     if not body or loop.extent.constant == 1 and loop.kind in ("serial", "unroll"):
         return body

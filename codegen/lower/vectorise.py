@@ -32,7 +32,7 @@ from tilewright.codegen.nest import (
 )
 from tilewright.dsl.analysis import summed_factors
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, conjuncts, negate
-from tilewright.dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from tilewright.dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_integer
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import (
     Axis,
@@ -367,7 +367,8 @@ class Vectoriser:
                     return access.load_run(at, mask)
                 at = [index if isinstance(index, Index) else self._evaluate(index, context, done) for index in indices]
                 return access.load(at, mask)
-            case Select(_, Read(), Fail()):  # the call fails where they differ, and any read is safe
+            # The call fails where they differ. Any read is safe, and only an integer could keep a loop going.
+            case Select(_, then, Fail()) if isinstance(then, Read) or not is_integer(then.dtype):
                 return [self._evaluate(operand, context, done) for operand in node.operands][1]
             case Select(cond, then, otherwise):
                 test = self._evaluate(cond, context, done)

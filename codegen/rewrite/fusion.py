@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.codegen.in_place import copied_input
-from tilewright.dsl.analysis import indices_in, motion
+from tilewright.dsl.analysis import Analysis, indices_in
 from tilewright.dsl.conditions import TRUE, IsZero, conjuncts
 from tilewright.dsl.editing import inline, simplify_stage
 from tilewright.dsl.expr import Array, Read, Reduce, Select, can_fail, reached, reads, reductions, walk
 from tilewright.dsl.index import Cond, Div, Mod
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Gather, Graph, Scatter, Stage
-from tilewright.dsl.work import estimate, evaluations, operations, points
+from tilewright.dsl.work import evaluations, operations, points
 
 _CHEAP = 3  # operations that cost less to repeat than to store and load
 _LARGEST = 250  # nodes in a fused body; the cap keeps the time to compile a long chain linear
-_SHORT_AXIS = 4  # such as the channels of a pixel, which shuffles sort out
 _HEAVIEST = 200  # terms in a fused index: along a chain of reshapes they would multiply
 
 
@@ -99,7 +98,7 @@ def _worth_fusing(producer: Gather, consumers: list[Stage], graph: Graph) -> boo
     if repeats <= 1.25 or _inserts_zeros(body):
         return True
     is_expected = any(source.name in graph.rewrites.mentioned for source in producer.producers)
-    if _transposes(producer) and not is_expected and any(_is_stencil(stage, read) for stage, read in uses):
+    if Analysis(producer).transposes and not is_expected and any(_is_stencil(stage, read) for stage, read in uses):
         return False
     if any(read in walk(*_reductions(stage)) for stage, read in uses) and repeats > 4 and not _is_view(body):
         return False  # the scheduler computes it as it packs this operand
@@ -122,13 +121,6 @@ def _is_view(body: Expr) -> bool:
     """One affine read, perhaps converted, shifted or padded."""
     divides = any(isinstance(atom, Div | Mod) for index in indices_in(body) for atom in index.atoms())
     return len(reads(body)) == 1 and not divides and operations(body) <= _CHEAP + 1
-
-
-def _transposes(producer: Gather) -> bool:
-    """Whether its rows run across those of a tensor that it reads, so that no load of them is dense."""
-    long = [var for var, extent in producer.axes if estimate(extent) > _SHORT_AXIS]
-    steps = [motion(read, var).step for read in producer.reads for var in long[-1:]]
-    return any(step is not None and estimate(step) + estimate(-step) > _SHORT_AXIS for step in steps)
 
 
 def _is_stencil(consumer: Stage, read: Read) -> bool:

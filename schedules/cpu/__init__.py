@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilewright.dsl.stages import Graph, Scan, Scatter, Stage
 from tilewright.runtime.targets import CpuTarget
+from tilewright.schedules.cpu.placing import with_likely_sizes
 from tilewright.schedules.cpu.rows import rows_sketch
 from tilewright.schedules.cpu.scalar import scalar_sketch
 from tilewright.schedules.cpu.scan import scan_sketch, stepwise_sketch
@@ -23,7 +24,7 @@ def sketches(stage: Stage, graph: Graph, target: CpuTarget) -> list[Sketch]:
     if isinstance(stage, Scatter):
         return [scatter_sketch(pattern, target)]
     if isinstance(stage, Scan):
-        return [scan_sketch(pattern, target, alone=False, threads=True)]
+        return [scan_sketch(with_likely_sizes(pattern), target, alone=False, threads=True)]
     found = [*tile_sketches(pattern, target), *_plain(pattern, target, alone=False, threads=True)]
     found.sort(key=lambda sketch: sketch.cost)
     found = [sketch for sketch in found if sketch.cost <= 3 * found[0].cost]
@@ -40,7 +41,7 @@ def plain_loops(stage: Stage, graph: Graph, target: CpuTarget, inside_another: b
     if isinstance(stage, Scatter):
         best = scatter_sketch(pattern, target)
     elif isinstance(stage, Scan):
-        best = scan_sketch(pattern, target, True, not inside_another)
+        best = scan_sketch(with_likely_sizes(pattern), target, True, not inside_another)
     else:
         best = min(_plain(pattern, target, True, not inside_another), key=lambda sketch: sketch.cost)
     return (best.directives(best.default) or {})[stage.name]

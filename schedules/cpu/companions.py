@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from tilewright.dsl.analysis import Analysis
 from tilewright.dsl.bounds import span
 from tilewright.dsl.expr import Array, Read
 from tilewright.dsl.index import Index, Var
@@ -54,7 +55,7 @@ def _at_depth(pattern: Pattern, dims: Sequence[Dim], major: Dim | None) -> Compa
         stage = graph.stage_of.get(pending.pop(0))
         if not stage or stage.array in tracks[0] or graph.is_result(stage) or stage.name in graph.pinned:
             continue
-        if not isinstance(stage, Gather) or len(stage.arrays) > 1:
+        if not isinstance(stage, Gather) or len(stage.arrays) > 1 or Analysis(stage).transposes:
             continue
         own = [track for known in tracks if (track := _follow(stage, known, graph))]
         if len(own) < len(dims) or any(track.reach for track in own[:-1]) or _reuses(stage, pattern):

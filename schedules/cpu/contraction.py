@@ -20,7 +20,9 @@ from tilewright.schedules.patterns import Dim, Pattern, size_of
 
 LARGEST_BODY = 340  # multiply-adds in the unrolled body: it should fit the cache of decoded instructions
 _PANEL_USES = 24  # of each weight, from which unpacking a whole panel once beats unpacking in every tile
-_MANY_PLANES = 48  # in and out; with fewer, the lines stay in L1, or too few products pay for the transposition
+_MANY_PLANES = (
+    3  # vectors of them, in and out; with fewer, the lines stay in L1, or too few products pay for the transposition
+)
 
 
 class Shape(NamedTuple):
@@ -52,6 +54,7 @@ def contractions(pattern: Pattern, target: CpuTarget) -> list[Contraction]:
     every = [each for each in every if each.load_stride in range(-4, 5)]
     # Without channels or depth nothing is reused but the window, which a stream does as well and with no copy.
     reusing = [each for each in every if each.channels or each.pixels and (each.deep or each.along_pixels)]
+    reusing = [each for each in reusing if each.channels or streamed.static is not None]
     return [each for each in reusing if each.vector not in each.phases]
 
 
@@ -109,7 +112,7 @@ class Contraction:
         depth = self.deep[-1]
         moving = [axis for axis, index in enumerate(self.streamed.static) if depth.var in index.variables]
         apart = (self.pattern.stride(self.streamed, depth) or 0) * self.streamed.dtype.itemsize >= CACHE_LINE
-        is_wide = min(depth.size, size_of(self.channels)) >= _MANY_PLANES
+        is_wide = min(depth.size, size_of(self.channels)) >= _MANY_PLANES * self.lanes
         slides = any(self.pattern.overlaps(dim) for dim in self.pixels)
         steps = [index.stride(dim.var) for index in self.streamed.static for dim in self.pixels + self.pattern.reducing]
         return moving[0] if len(moving) == 1 and apart and is_wide and slides and None not in steps else None
@@ -197,6 +200,8 @@ class Contraction:
             total *= 1 + costs.tested_column * (shape.columns - 1)
         if self.along_pixels and self._planes is not None:
             total *= costs.many_planes
+        if not self.channels and not self.deep:
+            total *= costs.window_alone
         others = [dim for dim in self.dims if dim not in (self.vector, self.row, self.column, *phases)]
         return total * size_of(others) * (1 + versions / costs.code_size)
 

@@ -51,6 +51,8 @@ class Placement(NamedTuple):
 
 
 def with_likely_sizes(pattern: Pattern) -> Pattern:
+    if len(pattern.stage.array.shape) >= 4:  # a batch of feature maps, which are small
+        return pattern
     sizes = {var.name: _LIKELY_SIDE for extent in pattern.stage.array.shape for var in extent.variables}
     return Pattern(pattern.stage, replace(pattern.graph, typical=sizes | pattern.typical))
 

@@ -120,7 +120,10 @@ class _Tile:
         few = count < 8 <= panels  # too few strips to be the threads' only tasks
         order = "panels" if by_panels < by_strips or few and image // groups <= room else "strips"
         order = "panels" if self.by_panel else order
-        copy = "strip" if order == "strips" and not few else "whole"
+        # Windows that reach across the loops outside a strip would have each part of the image turned several times.
+        outside = of.pixels[: of.pixels.index(self.strip)] if self.strip else []
+        repeats = self.turns and any(pattern.overlaps(dim) for dim in outside)
+        copy = "strip" if order == "strips" and not few and not repeats else "whole"
         if not self.can_copy or self.is_bare and not (panels >= 4 and self._is_scattered()):
             copy = "none"
         return {"order": order, "strip": strip, "copy": copy, "depth": 0, "unroll": 1}
