@@ -22,7 +22,7 @@ from tilewright.dsl.dtypes import (
     is_narrow_float,
     value_range,
 )
-from tilewright.dsl.expr import Bitcast, Call, Cast
+from tilewright.dsl.expr import Bitcast, Call, Cast, Const, const
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.targets import CpuTarget, Target
 
@@ -94,6 +94,8 @@ class Legaliser:
             return FUNCTIONS[op](*args, self._cpu)
         if op == "rsqrt" and self._cpu:
             return apply("div", 1, apply("sqrt", *args))
+        if op in ("maximum", "minimum"):
+            return _extreme(op == "maximum", *args, all_ones=bool(self._cpu))
         return _float_call(op, *args)
 
     def _widen(self, half: Expr) -> Expr:
@@ -199,8 +201,6 @@ def _shift(op: str, value: Expr, count: Expr) -> Expr:
 
 def _float_call(op: str, *args: Expr) -> Expr:
     match op:
-        case "maximum" | "minimum":
-            return _extreme(op == "maximum", *args)
         case "floordiv" | "mod":
             return _float_divmod(*args)[op == "mod"]
         case "pow" if _uniform(args[1]) == 2:
@@ -208,8 +208,11 @@ def _float_call(op: str, *args: Expr) -> Expr:
     return Call(op, args)
 
 
-def _extreme(greatest: bool, a: Expr, b: Expr) -> Expr:
-    """`x < y ? y : x` is x if either is NaN, and is the form that x86 has an instruction for."""
+def _extreme(greatest: bool, a: Expr, b: Expr, *, all_ones: bool) -> Expr:
+    """`x < y ? y : x` is x if either is NaN, and is the form that x86 has an instruction for.
+
+    The NaN with `all_ones` for its bits is what the test for NaN gives, so that an `or` can stand for a blend.
+    """
 
     def beats(op: str, x: Expr, y: Expr) -> Expr:
         return apply(op, y, x) if greatest else apply(op, x, y)
@@ -217,7 +220,8 @@ def _extreme(greatest: bool, a: Expr, b: Expr) -> Expr:
     if (known := _uniform(a)) is not None:
         return choose(beats("lt" if known else "le", a, b), a, b)  # only zeros can tie and yet differ
     ordered = choose(beats("lt", b, a), b, a)  # a constant NaN below keeps LLVM from merging the two selects
-    return ordered if _uniform(b) is not None else choose(apply("ne", b, b), float("nan"), ordered)
+    nan = Const(b"\xff" * a.dtype.itemsize, a.dtype) if all_ones else const(math.nan, a.dtype)
+    return ordered if _uniform(b) is not None else choose(apply("ne", b, b), nan, ordered)
 
 
 def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:

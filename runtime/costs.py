@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CpuCosts:
-    """In cycles of one core. Fitted to the benchmark's layers on an AVX-512 Xeon, and not refitted for other cores."""
+    """In cycles of one core. The defaults were fitted to the benchmark's layers on an AVX-512 Xeon."""
 
     fewest_channels: int  # that fill a vector of float32; with fewer, lanes run along the width
     latency: int = 4  # before an accumulator can take its next term
@@ -38,12 +38,33 @@ class CpuCosts:
     exposed_memory: float = 1.3  # factor: a transform hides less of the tensors' traffic than a direct sum does
     l2_weight_byte: float = 0.008  # where the weights of two points do not fit L1
     streamed_byte: float = 0.2  # from the cache that the cores share
+    handed_byte: float = 0.1  # that another core may have written
+    whole_input: float = 1.0  # times that a whole transformed input is handed over, besides once for each reader
+    evicting_weights: float = 0.0  # share of a panel of weights that pushes a block out of L2
     memory_byte: float = 0.35
     shared_cache_bytes: int = 14 << 20  # that one kernel can count on
     exposed_stream: float = 0.25  # share of the shorter of products and prefetched weights that is not hidden
-    assumed_threads: int = 4  # among which a few large tasks should divide evenly
+    exposed_first_use: float = 1.0  # the same share, if each weight is used by one tile alone
+    assumed_threads: int = 4  # that should all get a task
+    idle_tasks: float = 0.25  # that each of them waits at the end
     winograd_doubt: float = 1.4  # factor on all but its products: that part is known least well
     winograd_margin: float = 1.05  # factor by which its estimate must beat that of the direct sum
+
+
+# Fitted on a Zen 3. Cores with AVX2 alone issue more instructions for each vector, and have a quicker shared cache.
+AVX2 = CpuCosts(
+    fewest_channels=8,
+    latency=5,
+    instructions_per_cycle=4,
+    load=0.05,
+    streamed_byte=0.03,
+    handed_byte=0.06,
+    whole_input=24,
+    evicting_weights=1,
+    memory_byte=0.2,
+    exposed_stream=0.1,
+    exposed_first_use=0.25,
+)
 
 
 @dataclass(frozen=True)

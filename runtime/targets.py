@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.runtime.capabilities import ARM_DOTPROD, MMA_SYNC, PMADDWD, VNNI, Capabilities
-from tilewright.runtime.costs import CPU_DEVICE, NVIDIA, OTHER_GPU, CpuCosts, GpuCosts
+from tilewright.runtime.costs import AVX2, CPU_DEVICE, NVIDIA, OTHER_GPU, CpuCosts, GpuCosts
 
 CACHE_LINE = 64  # bytes
 ACCESS_BYTES = 16  # the widest load or store of one work-item
@@ -53,7 +53,7 @@ class CpuTarget:
 
     @property
     def costs(self) -> CpuCosts:
-        return _cpu_costs(self.vector_bytes // 4)
+        return AVX2 if self.family == "x86-64-v3" else _cpu_costs(self.vector_bytes // 4)
 
 
 @dataclass(frozen=True)

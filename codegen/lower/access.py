@@ -279,7 +279,7 @@ class Accesses:
     def _store_by_rows(
         self, storage: Storage, at: Sequence[Index], value: Expr, mask: Expr, facts: Facts, lanes: Lanes
     ) -> bool:
-        """Each lane in a row of its own, as in a transposition of symbolic size. The next stores may extend the rows."""
+        """Each lane in a row of its own, as in a transposition of symbolic size. Later stores may extend the rows."""
         moving = [index for index in at if not index.variables.isdisjoint(lanes.tables)]
         if self.can.work_groups or mask.lanes > 1 or len(moving) > 1 or len(lanes.tables) > 1:
             return False

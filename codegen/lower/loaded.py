@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen import ir
 from tilewright.codegen.lower.access import Accesses
-from tilewright.codegen.lower.indices import ONE_LANE, Lanes, lanewise, logic
+from tilewright.codegen.lower.indices import ONE_LANE, Lanes, lanewise, logic, spread
 from tilewright.codegen.lower.storage import Storage
 from tilewright.codegen.nest import Hint, Let, Nest
 from tilewright.dsl.analysis import is_plain, step_from_loaded_start
@@ -16,7 +16,7 @@ from tilewright.dsl.dtypes import INT64
 from tilewright.dsl.expr import Axis, Fail, Read, Select, cast, const, select, transform
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.handles import in_range
-from tilewright.dsl.index import ONE, ZERO, Index, fresh_var, maximum
+from tilewright.dsl.index import ONE, ZERO, Index, fresh_var, linear, maximum
 from tilewright.dsl.nodes import Expr
 from tilewright.schedules.plan.loops import Loop
 
@@ -45,10 +45,8 @@ class LoadedAccess:
         steps = {var: step_from_loaded_start(last, var) for var in self.lanes.tables}
         if None in steps.values() or any(not index.variables.isdisjoint(steps) for index in outer):
             return False
-        moved = [
-            sum((steps[v] or 0) * table[n] for v, table in self.lanes.tables.items()) for n in range(self.lanes.count)
-        ]
-        return moved == list(range(moved[0], moved[0] + len(moved))) and self.storage.strides[-1] is ONE
+        moved = spread(linear((var, step or 0) for var, step in steps.items()), self.lanes).table or ()
+        return moved == tuple(range(moved[0], moved[0] + len(moved))) and self.storage.strides[-1] is ONE
 
     def load_run(self, first: Sequence[Expr], mask: Expr) -> Expr:
         """`first` is the position of the first lane, which may itself lie outside."""

@@ -362,8 +362,8 @@ class Vectoriser:
                 access, mask = self._loaded(node, context), self._evaluate(valid, context, done)
                 if access.is_one_run(node):
                     start = {var: as_index(table[0]) for var, table in lanes.tables.items()}
-                    first = [substitute(index, start) for index in indices]
-                    at = [i if isinstance(i, Index) else self._evaluate(i, context, done) for i in first]
+                    corner = [substitute(index, start) for index in indices]
+                    at = [i if isinstance(i, Index) else self._evaluate(i, context, done) for i in corner]
                     return access.load_run(at, mask)
                 at = [index if isinstance(index, Index) else self._evaluate(index, context, done) for index in indices]
                 return access.load(at, mask)

@@ -20,9 +20,7 @@ from tilewright.schedules.patterns import Dim, Pattern, size_of
 
 LARGEST_BODY = 340  # multiply-adds in the unrolled body: it should fit the cache of decoded instructions
 _PANEL_USES = 24  # of each weight, from which unpacking a whole panel once beats unpacking in every tile
-_MANY_PLANES = (
-    3  # vectors of them, in and out; with fewer, the lines stay in L1, or too few products pay for the transposition
-)
+_MANY_PLANES = 3  # vectors, in and out; with fewer, lines stay in L1, or too few products pay for the transposition
 
 
 class Shape(NamedTuple):

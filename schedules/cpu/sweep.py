@@ -54,15 +54,9 @@ class Sweep:
 
     def _spared_cycles(self) -> float:
         """What the producers would take to go through memory, as they do under any other sketch."""
-        sizes = [self.pattern.bytes(stage.array) for stage, *_ in self.placement.members]
-        read = [
-            size
-            for size, each in zip(sizes, self.placement.members, strict=True)
-            if each.stage.array in self.stage.producers
-        ]
-        return min(
-            2 * sum(size for size in read if size > self.target.l2_bytes) / BYTES_PER_CYCLE, memory_cycles(self.pattern)
-        )
+        hosted = [stage.array for stage, *_ in self.placement.members if stage.array in self.stage.producers]
+        large = sum(size for size in map(self.pattern.bytes, hosted) if size > self.target.l2_bytes)
+        return min(2 * large / BYTES_PER_CYCLE, memory_cycles(self.pattern))
 
     def _shares_reads(self, dim: Dim) -> bool:
         """Whether `dim` is short, and its points read the same image, or interleaved ones."""

@@ -82,7 +82,7 @@ class CpuBlocks:
 
     def best(self) -> Choices:
         every = [
-            {"vectors": vectors, "rows": rows, "block": block, "input": place, "prefetch": 1}
+            {"vectors": vectors, "rows": rows, "block": block, "input": place, "prefetch": int(block > 1)}
             for vectors, rows in sorted(self._register_tiles(), key=lambda shape: self._product_cycles(*shape))[:12]
             for block in _BLOCKS
             for place in self.space["input"]
@@ -129,19 +129,21 @@ class CpuBlocks:
         byte = costs.streamed_byte if weights * self.shared <= costs.shared_cache_bytes else costs.memory_byte
         multiplying = self._product_cycles(vectors, rows)
         shorter, longer = sorted([multiplying, self.shared * streamed * byte])
-        exposed = max(costs.exposed_stream, 1 / block) if choices["prefetch"] else 1
-        missed = self._misses(inputs + products)
-        far = inputs * max(missed * (panels + 1), is_whole * (1 + min(panels, costs.assumed_threads) / 2))
+        # Weights that one group uses alone are read in one run, which the hardware follows.
+        exposed = max(costs.exposed_stream, costs.exposed_first_use / (block if choices["prefetch"] else 1))
+        missed = self._misses(inputs + products + costs.evicting_weights * weights / panels)
+        far = inputs * max(
+            missed * (panels + 1), is_whole * (costs.whole_input + min(panels, costs.assumed_threads) / 2)
+        )
         far += 2 * products * panels * self._misses(2 * products)
         near = weights + inputs * panels + 2 * products * panels
         cycles = longer + exposed * shorter + self._fixed_cycles
-        cycles += self.shared * blocks * (far * costs.streamed_byte / 2 + near * costs.l2_byte)
+        cycles += self.shared * blocks * (far * costs.handed_byte + near * costs.l2_byte)
         cycles = multiplying + (cycles - multiplying) * costs.winograd_doubt
         if not is_worth_threads(self.pattern, cycles):
             return cycles
-        tasks = self.shared * (panels if is_whole else 1)
-        longest = -(-tasks * blocks // costs.assumed_threads) * block
-        return cycles * min(longest * costs.assumed_threads / (tasks * groups), costs.assumed_threads)
+        share = block / (self.shared * (panels if is_whole else 1) * groups)  # of all work, in the longest task
+        return cycles * max(1 + share * costs.assumed_threads * costs.idle_tasks, share * costs.assumed_threads)
 
     def directives(self, choices: Choices, tile: tuple[int, ...]) -> d.StageDirectives | None:
         vectors, rows = int(choices["vectors"]), int(choices["rows"])
