@@ -21,6 +21,7 @@ MMA_SYNC = MatrixUnit(8, 4, 64)  # NVIDIA's, from compute capability 8.0 on
 PMADDWD = {"dot_s16s16": 2, "dot_u8s7": 3}
 VNNI = {"dot_s16s16": 1, "dot_u8s8": 1}
 ARM_DOTPROD = {"dot_s8s8": 1, "dot_u8u8": 1}
+DP4A = {"dot_u8s8": 1, "dot_s8s8": 1, "dot_u8u8": 1}  # NVIDIA's, from compute capability 6.1 on
 
 
 @dataclass(frozen=True)

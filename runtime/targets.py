@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilewright.runtime.capabilities import ARM_DOTPROD, MMA_SYNC, PMADDWD, VNNI, Capabilities
+from tilewright.runtime.capabilities import ARM_DOTPROD, DP4A, MMA_SYNC, PMADDWD, VNNI, Capabilities
 from tilewright.runtime.costs import AVX2, CPU_DEVICE, NVIDIA, OTHER_GPU, CpuCosts, GpuCosts
 
 CACHE_LINE = 64  # bytes
@@ -81,6 +81,7 @@ class OpenClTarget:
             local_bytes=self.local_bytes,
             max_image_size=self.max_image_size,
             matrix_unit=MMA_SYNC if self.nvidia_capability >= 80 else None,
+            dot_products=DP4A if self.nvidia_capability >= 61 else {},
         )
 
     @property

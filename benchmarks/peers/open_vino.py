@@ -12,11 +12,15 @@ from benchmarks.peers.onnx_runtime import model_of, operator_of
 from benchmarks.workloads import Data, Row, agrees, from_layout, to_layout
 
 
+def settings_for(threads: int) -> dict[str, object]:
+    return {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+
+
 def _contender(row: Row, data: Data, layout: str, threads: int) -> Contender:
     x, out = to_layout(data.inputs[0], layout), to_layout(np.zeros(row.out_shape, row.dtype), layout)
     core = openvino.Core()
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
-    compiled = core.compile_model(core.read_model(model_of(row, data, layout, {"x": x}, out)), "CPU", settings)
+    model = core.read_model(model_of(row, data, layout, {"x": x}, out))
+    compiled = core.compile_model(model, "CPU", settings_for(threads))
     request = compiled.create_infer_request()
     request.set_input_tensor(openvino.Tensor(x, shared_memory=True))
     request.set_output_tensor(openvino.Tensor(out, shared_memory=True))

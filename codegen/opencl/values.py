@@ -16,6 +16,7 @@ import numpy as np
 
 from tilewright.codegen.ir import Shuffle, constant_lanes, fold, scope
 from tilewright.codegen.opencl import nvidia
+from tilewright.dsl.dots import DOTS, Dot
 from tilewright.dsl.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType, is_float, is_narrow_float
 from tilewright.dsl.errors import Error
 from tilewright.dsl.expr import Bitcast, Call, Cast, Select
@@ -134,6 +135,8 @@ class Writer:
         if isinstance(node, Call) and node.op == "mma":
             return self._mma(node.args[1].dtype, *operands)
         kind = self.type_of(node.dtype)
+        if isinstance(node, Call) and node.op in DOTS:
+            return [self._dp4a(DOTS[node.op], *lane) for lane in zip(*operands, strict=True)]
         lanes = list(zip(*[operand * (node.lanes // len(operand)) for operand in operands], strict=True))
         names = {args: self.declare(kind, self._shielded(node, kind, *args)) for args in dict.fromkeys(lanes)}
         return [names[args] for args in lanes]
@@ -148,6 +151,12 @@ class Writer:
         ]
         text = self._operation(node, *operands)
         return nvidia.hidden(text, kind) if nvidia.hides_result(node) else text
+
+    def _dp4a(self, dot: Dot, total: str, left: str, right: str) -> str:
+        kinds = ".".join("s32" if field.is_signed else "u32" for field in (dot.left, dot.right))
+        result = self.declare("int", total, "total")
+        self.do(f'asm("dp4a.{kinds} %0, %1, %2, %0;" : "+r"({result}) : "r"({left}), "r"({right}));')
+        return result
 
     def _mma(self, dtype: DType, totals: Lanes, *fragments: Lanes) -> Lanes:
         lanes = list(itertools.chain(*fragments))

@@ -132,9 +132,8 @@ class CpuBlocks:
         # Weights that one group uses alone are read in one run, which the hardware follows.
         exposed = max(costs.exposed_stream, costs.exposed_first_use / (block if choices["prefetch"] else 1))
         missed = self._misses(inputs + products + costs.evicting_weights * weights / panels)
-        far = inputs * max(
-            missed * (panels + 1), is_whole * (costs.whole_input + min(panels, costs.assumed_threads) / 2)
-        )
+        handed = is_whole * (costs.whole_input + min(panels, costs.assumed_threads) / 2)
+        far = inputs * max(missed * (panels + 1), handed)
         far += 2 * products * panels * self._misses(2 * products)
         near = weights + inputs * panels + 2 * products * panels
         cycles = longer + exposed * shorter + self._fixed_cycles

@@ -11,7 +11,7 @@ X = np.arange(-8, 8, dtype=np.float32)
 
 
 def rectifier(threads):
-    return Task(tw.ops.relu, [X], {"right": lambda: np.maximum(X, 0)[None], "wrong": lambda: X})
+    return Task(tw.ops.relu, [X], {"right": lambda: np.maximum(X, 0)[None], "wrong": lambda: X}, letters=["N"])
 
 
 def mistaken(threads):
@@ -34,6 +34,7 @@ def test_only_what_agrees_is_timed(listed, monkeypatch):
         (1, ["right"], ["wrong"]),
         (2, ["right"], ["wrong"]),
     ]
+    assert all(row["symbolic_over_fixed"] > 0 for row in results["rows"])
     assert list(results["summary"]) == ["small, 1 thread", "small, 2 threads"]
 
 

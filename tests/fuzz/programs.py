@@ -156,6 +156,8 @@ class Writer:
     def position(self, axes):
         """An index, perhaps loaded from a tensor."""
         if self.chance(0.12):
+            if len(axes) > 1 and self.chance(0.4):  # a run from a loaded start
+                return f"({self.read(axes[:-1], self.pick(['int32', 'int64']), 0)} + {axes[-1].name})"
             return self.read(axes, self.pick(INTEGERS), 0)
         return self.index(axes, self.pick([1, 2, 3]))
 

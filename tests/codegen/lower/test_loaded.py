@@ -79,3 +79,31 @@ def test_a_sum_without_terms_checks_no_index():
     assert not kernel(np.ones((1, 2, 0), np.float32), np.ones((1, 0, 3), np.float32), wrong).any()
     with pytest.raises(tw.Error):
         kernel(np.ones((1, 2, 1), np.float32), np.ones((1, 1, 3), np.float32), wrong)
+
+
+@tw.op
+def excerpts(signal, start):
+    return tw.compute((start.shape[0], 21), lambda b, j: signal.get((start[b] + j,), -1))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_run_from_a_loaded_start_is_a_dense_load(dtype):
+    signal, top = RANDOM.standard_normal(50, np.float32), np.iinfo(dtype).max
+    start = np.array([0, 29, 30, 49, 50, -3, -21, top, top - 4, -top - 1], dtype)
+    kernel = tw.compile(excerpts, signal, start, schedule=tw.Schedule().vectorize("j"))
+    assert is_dense(kernel)
+    assert_same(kernel(signal, start), excerpts.reference(signal, start))
+
+
+def test_sparse_rows_take_lanes_along_their_entries():
+    @tw.op
+    def totals(entries, start):
+        return tw.compute(99, lambda i: tw.sum(lambda r: entries[start[i] + r], start[i + 1] - start[i]))
+
+    entries, start = RANDOM.standard_normal(5000, np.float32), np.sort(RANDOM.integers(0, 5001, 100, np.int32))
+    kernel = tw.compile(totals, entries, start)
+    assert is_dense(kernel)
+    assert_close(kernel(entries, start), totals.reference(entries, start))
+    start[-1] = 5001
+    with pytest.raises(tw.Error, match="entries"):
+        kernel(entries, start)

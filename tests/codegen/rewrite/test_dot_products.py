@@ -1,6 +1,7 @@
 """Integer sums of products keep every bit when they take several terms at a time."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,12 @@ from tests.c_programs import build_and_run
 from tests.export.test_operators import PRELUDE, calls_in_c
 from tests.running import assert_same
 from tilewright import ops
+from tilewright.compiler import compile_program
+from tilewright.declare import program_of
 from tilewright.export import export
 from tilewright.runtime.cpus import NAMED_CPUS, why_not_runnable
 from tilewright.runtime.kernel import artifact_of
+from tilewright.runtime.target_names import resolve_target
 
 random = np.random.default_rng(18)
 
@@ -180,6 +184,28 @@ def test_a_schedule_that_does_not_ask_keeps_its_axes():
 def test_a_target_without_the_instructions_spells_them_out(opencl):
     op, inputs, constants = CASES["s8 by s8"]
     kernel = tw.compile(op, *inputs, *constants, target=opencl, schedule=tw.Schedule().dot_product("k"))
+    assert_same(kernel(*inputs), op.reference(*inputs, *constants))
+
+
+# What the PTX manual says that the instruction does, for a device that lacks it.
+DP4A_IN_C = """
+#define BYTE_u32(word, n) (int)(uchar)((uint)(word) >> 8 * n)
+#define BYTE_s32(word, n) (int)(char)((uint)(word) >> 8 * n)
+#define DP4A(A, B, total, a, b) for (int n = 0; n < 4; n++) total = (uint)total + BYTE_##A(a, n) * BYTE_##B(b, n);
+"""
+DP4A = re.compile(r'asm\("dp4a\.(\w+)\.(\w+) %0, %1, %2, %0;" : "\+r"\((.+)\) : "r"\((.+)\), "r"\((.+)\)\);')
+
+
+@pytest.mark.parametrize("case", [pytest.param(x, marks=[] if x == "u8 by s8" else [pytest.mark.slow]) for x in CASES])
+def test_nvidia_gets_dp4a(opencl, case):
+    op, inputs, constants = CASES[case]
+    device = resolve_target(opencl)
+    card = replace(device, is_gpu=True, max_group_size=min(device.max_group_size, 256), nvidia_capability=61)
+    built = artifact_of(compile_program(program_of(op, *inputs, *constants), card, {}, "test"))
+    source, count = DP4A.subn(r"DP4A(\1, \2, \3, \4, \5)", built.code.source)
+    assert count
+    source = built.code.source if device.can.dot_products else DP4A_IN_C + source
+    kernel = tw.Kernel(replace(built, code=replace(built.code, target=device, source=source)))
     assert_same(kernel(*inputs), op.reference(*inputs, *constants))
 
 

@@ -23,3 +23,14 @@ def test_an_activation_that_reads_its_sum_twice_is_fused():
 
     assert len(stages_of(gated, IMAGE)) == 1
     assert_close(gated(IMAGE), gated.reference(IMAGE))
+
+
+def test_a_transposition_is_stored_before_a_stencil_unless_the_schedule_reads_through_it():
+    @tw.op
+    def turned(x):
+        rows = x.T
+        return tw.compute((40, 30), lambda i, j: rows[i, j] + rows[i, j + 1] + rows[i, j + 2])
+
+    x = tw.spec((32, 40))
+    assert len(stages_of(turned, x)) == 2
+    assert "x_packed" in tw.compile(turned, x, schedule=tw.Schedule().pack("x")).source("loops")

@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 @pytest.fixture(scope="module")
 def networks():
     need(importlib.util.find_spec("torch"), "PyTorch is not installed")
-    from benchmarks import networks
+    from benchmarks.models import networks
 
     networks.torch.manual_seed(0)
     return networks
@@ -33,7 +33,7 @@ def test_small_networks(networks, run_cpu_first, tmp_path, name):
         "resnet": (networks.resnet18(8), (2, 3, 40, 33)),
         "generator": (networks.generator(8, 10), (2, 10, 1, 1)),
     }[name]
-    networks.export(networks.settled(network, shape), shape, path := tmp_path / "net.onnx")
+    networks.export(networks.settled(network, shape), (networks.torch.zeros(shape),), path := tmp_path / "net.onnx")
     assert_matches(run_cpu_first.compiled(tw.from_onnx(path)), path, noise(*shape))
 
 
@@ -54,7 +54,7 @@ def test_a_segmenter_of_any_size(networks, target, tmp_path, opset):
             return scores.softmax(1).view(x.shape[0], 2, -1)
 
     sizes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "N", 2: "H", 3: "W"}}, "opset_version": opset}
-    networks.export(Segmenter(16, levels=1), (1, 3, 8, 8), path := tmp_path / "net.onnx", **sizes)
+    networks.export(Segmenter(16, levels=1), (torch.zeros(1, 3, 8, 8),), path := tmp_path / "net.onnx", **sizes)
     kernel = tw.compile(tw.from_onnx(path), target=target)
     for shape in (1, 3, 2, 2), (2, 3, 9, 20), (1, 3, 16, 7):
         assert_matches(kernel, path, noise(*shape))
@@ -62,10 +62,10 @@ def test_a_segmenter_of_any_size(networks, target, tmp_path, opset):
 
 @slow
 def test_the_benchmark_checks_and_times_a_network(networks, tmp_path, capsys):
-    from benchmarks.models import main
+    from benchmarks.models.__main__ import main
 
     main(["--models", "dcgan", "--rounds", "1", "--folder", str(tmp_path)])
-    name, _, _, _, _, _, error = capsys.readouterr().out.splitlines()[-1].split()
+    name, _, error, *_ = capsys.readouterr().out.splitlines()[-1].replace("|", " ").split()
     assert name == "dcgan" and float(error) < 1e-4
 
 
@@ -74,7 +74,7 @@ def test_pretrained_resnet18_knows_a_cat(networks, tmp_path):
     from skimage import data, transform
 
     try:
-        networks.export_named("resnet18", path := tmp_path / "resnet18.onnx")
+        networks.export(*networks.named("resnet18"), path := tmp_path / "resnet18.onnx")
     except OSError as error:
         need(False, f"the weights cannot be downloaded: {error}")
     pixels = (transform.resize(data.chelsea(), (224, 224)) - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]

@@ -48,3 +48,21 @@ def test_the_tuner_can_place_each_producer(ways):
     kernel = compile_program(program, target, sketch.directives({**sketch.default, **choices}), "test", cache=False)
     np.testing.assert_array_equal(kernel(x), sharpen.reference(x))
     assert ("stage first: whole" in kernel.source("bounds")) == ("whole" in ways)
+
+
+def test_a_cheap_producer_of_a_column_stays_in_registers():
+    @tw.op
+    def box(x):
+        across = tw.compute((602, 500), lambda i, j: x[i, j] + x[i, j + 1] + x[i, j + 2], name="across")
+        return tw.compute((600, 500), lambda i, j: across[i, j] + across[i + 1, j] + across[i + 2, j])
+
+    x = np.random.default_rng(0).integers(-9, 9, (602, 502), "int32")
+    kernel = tw.compile(box, x)
+    assert "across" not in kernel.source("loops") and "in unrolled(4)" in kernel.source("loops")
+    np.testing.assert_array_equal(kernel(x), box.reference(x))
+
+
+def test_the_last_tile_of_a_row_ends_with_the_row():
+    schedule = tw.Schedule().split("i", 1024, into=["tile", "column"]).vectorize("column", 8)
+    kernel = tw.compile(tw.op(lambda x: tw.compute(1100, lambda i: x[i] + 1)), tw.spec((1100,)), schedule=schedule)
+    assert "for column in range(min(128, " in kernel.source("loops")

@@ -73,3 +73,21 @@ def test_looked_up_pixels_are_loaded_whole():
     kernel = tw.compile(resample, image, *tables)
     assert "masked.gather" not in kernel.source("llvm")
     np.testing.assert_array_equal(kernel(image), resample.reference(image, *tables))
+
+
+def test_a_transposition_of_symbolic_size_shuffles():
+    op = tw.op(lambda x: x.transpose(2, 0, 1))
+    kernel = tw.compile(op, tw.spec(("H", "W", 32)), target="cpu")
+    assert "masked.gather" not in kernel.source("llvm")
+    for shape in (3, 21, 32), (1, 1, 32), (2, 16, 32):
+        x = np.random.default_rng(0).standard_normal(shape, np.float32)
+        np.testing.assert_array_equal(kernel(x), x.transpose(2, 0, 1))
+
+
+def test_planes_that_gather_alike_are_computed_together():
+    op = tw.op(lambda x, at: tw.compute((x.shape[0], at.shape[0]), lambda k, i: x[k, at[i]]))
+    random = np.random.default_rng(0)
+    x, at = random.standard_normal((10, 50), np.float32), random.integers(0, 50, 70, np.int32)
+    kernel = tw.compile(op, x, at)
+    assert "k_unrolled in unrolled(4)" in kernel.source("loops")
+    np.testing.assert_array_equal(kernel(x, at), x[:, at])

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+Inputs = tuple[torch.Tensor, ...]
+
 
 def _two_convolutions(inputs: int, outputs: int) -> nn.Module:
     layers: list[nn.Module] = []
@@ -99,22 +101,70 @@ def pretrained_resnet18() -> nn.Module:
     return network
 
 
-NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
-    "resnet18": (pretrained_resnet18, (1, 3, 224, 224)),
-    "unet": (lambda: settled(UNet(), (1, 3, 64, 64)), (1, 3, 256, 256)),
-    "dcgan": (lambda: settled(generator(), (1, 100, 1, 1)), (1, 100, 1, 1)),
+class _First(nn.Module):
+    """A model of `transformers` that takes tensors in order, and gives its first result."""
+
+    def __init__(self, model: nn.Module, *names: str, **settings: Any) -> None:
+        super().__init__()
+        self.model, self.names, self.settings = model, names, settings
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.model(**dict(zip(self.names, tensors, strict=True)), **self.settings)[0]
+
+
+def _resnet50() -> nn.Module:
+    from transformers import ResNetForImageClassification
+
+    return _First(ResNetForImageClassification.from_pretrained("microsoft/resnet-50"), "pixel_values")
+
+
+def _mobilenet_v2() -> nn.Module:
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000, tf_padding=False))
+    return settled(_First(model, "pixel_values"), (1, 3, 64, 64))
+
+
+def _distilgpt2() -> nn.Module:
+    from transformers import GPT2LMHeadModel
+
+    return _First(GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2"), "input_ids", use_cache=False)
+
+
+def _whisper_decoder() -> nn.Module:
+    from transformers import WhisperModel
+
+    decoder = WhisperModel.from_pretrained("openai/whisper-tiny").decoder
+    return _First(decoder, "input_ids", "encoder_hidden_states", use_cache=False)
+
+
+def _image(side: int) -> Inputs:
+    return (torch.randn(1, 3, side, side),)
+
+
+def _tokens(count: int) -> Inputs:
+    return (torch.randint(1000, 20000, (1, count)),)
+
+
+_NETWORKS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Inputs]]] = {
+    "resnet18": (pretrained_resnet18, lambda: _image(224)),
+    "resnet50": (_resnet50, lambda: _image(224)),
+    "mobilenet_v2": (_mobilenet_v2, lambda: _image(224)),
+    "unet": (lambda: settled(UNet(), (1, 3, 64, 64)), lambda: _image(256)),
+    "dcgan": (lambda: settled(generator(), (1, 100, 1, 1)), lambda: (torch.randn(1, 100, 1, 1),)),
+    "distilgpt2": (_distilgpt2, lambda: _tokens(64)),
+    "whisper_decoder": (_whisper_decoder, lambda: (*_tokens(32), torch.randn(1, 1500, 384))),
 }
+NAMES = tuple(_NETWORKS)
 
 
-def export(network: nn.Module, shape: tuple[int, ...], path: Path, **options: Any) -> None:
+def named(name: str) -> tuple[nn.Module, Inputs]:
+    torch.manual_seed(0)
+    build, inputs = _NETWORKS[name]
+    return build().eval(), inputs()
+
+
+def export(network: nn.Module, inputs: Inputs, path: Path, **options: Any) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the tracing exporter is deprecated, but ten times as quick
-        torch.onnx.export(
-            network.eval(), (torch.zeros(shape),), path, **{"dynamo": False, "opset_version": 17, **options}
-        )
-
-
-def export_named(name: str, path: Path) -> None:
-    torch.manual_seed(0)
-    build, shape = NETWORKS[name]
-    export(build(), shape, path)
+        torch.onnx.export(network.eval(), inputs, path, **{"dynamo": False, "opset_version": 17, **options})

@@ -1,0 +1,1 @@
+"""Whole networks, from ONNX files and through torch.compile."""
