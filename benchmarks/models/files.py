@@ -20,7 +20,9 @@ _TOKENS = 128
 
 def _exported(name: str, path: Path) -> list[Array]:
     network, inputs = networks.named(name)
-    networks.export(network, inputs, path)
+    # The tracing exporter cannot follow how the text models make their masks.
+    newer = {} if inputs[0].is_floating_point() else {"dynamo": True, "opset_version": 20, "verbose": False}
+    networks.export(network, inputs, path, **newer)
     return [tensor.numpy() for tensor in inputs]
 
 

@@ -32,7 +32,8 @@ def test_every_pass_is_timed_even_if_the_kernel_is_cached(monkeypatch, capsys):
 def test_each_form_is_printed(monkeypatch, capsys):
     kernel = compile_with(monkeypatch, "print, verify")
     printed = capsys.readouterr().err
-    assert [form for form in ("schedule", "bounds", "loops", "llvm") if kernel.source(form) not in printed] == []
+    assert [form for form in ("bounds", "loops", "llvm") if kernel.source(form) not in printed] == []
+    assert kernel.source("schedule").split("stages.")[1] in printed  # planning adds the loops of placed stages
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def products_made(loops):
         text = line.strip()
         whole = re.fullmatch(r"for (\w+) in (lanes|unrolled|parallel|range)\((.*)\):", text)
         body = f"for {whole[1]} in range({whole[3]}):" if whole else text if text.endswith(":") else "pass"
-        lines.append("    " * depth + ("count += 1" if " += " in text and "] * " in text else body))
+        lines.append("    " * depth + ("count += 1" if re.search(r" \+= .*[\])] \* ", text) else body))
     names = {"count": 0}
     exec("\n".join(lines), names)
     return names["count"]

@@ -28,7 +28,7 @@ def test_layouts_follow_access_patterns_and_not_names():
 
 
 def test_layouts_stay_with_few_channels_or_a_lone_contraction():
-    assert shapes_of(tw.op(lambda x: conv(conv(x, 8), 16)), IMAGE)[0] == (2, 8, 6, 10)
+    assert shapes_of(tw.op(lambda x: conv(conv(x, 3), 16)), IMAGE)[0] == (2, 3, 6, 10)
     assert shapes_of(tw.op(lambda x: ops.max_pool2d(conv(x, 16), kernel=2)), IMAGE)[0] == (2, 16, 6, 10)
 
 
