@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tilewright.codegen import ir
 from tilewright.codegen.gpu.sharing import cooperate
+from tilewright.codegen.in_place import find_in_place
 from tilewright.codegen.ir_printer import print_module
 from tilewright.codegen.legalise import legalise
 from tilewright.codegen.llvm.emit import emit_llvm
@@ -21,9 +22,10 @@ from tilewright.codegen.lower.build_nest import build_nest
 from tilewright.codegen.lower.simplify_nest import simplify_nest
 from tilewright.codegen.lower.steps import Lowered, lower_nests
 from tilewright.codegen.lower.whole_rows import version_whole_rows
-from tilewright.codegen.nest import Nest
+from tilewright.codegen.nest import Nest, arrays_in
 from tilewright.codegen.normalise import normalise
 from tilewright.codegen.opencl.emit import emit_opencl
+from tilewright.codegen.parts.linking import Generated, link_parts
 from tilewright.codegen.printing import print_axes, print_bounds, print_nests, print_stages
 from tilewright.codegen.rewrite import (
     constants,
@@ -46,7 +48,7 @@ from tilewright.dsl.facts import Facts
 from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH
 from tilewright.dsl.stages import Graph, Precision
 from tilewright.dsl.tensors import Program
-from tilewright.runtime.artifact import Artifact, CpuCode, OpenClCode, signature_of
+from tilewright.runtime.artifact import Artifact, CpuCode, InPlace, OpenClCode, signature_of
 from tilewright.runtime.llvm import compile_ir
 from tilewright.runtime.switches import collector_paused, watched_passes
 from tilewright.runtime.targets import CpuTarget, Target
@@ -218,6 +220,8 @@ PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "assemble": (_assemble, OBJECT),
 }
 _LAST_REWRITE = "use_dot_products"  # schedules are written against its result
+_LAST_NEST = "simplify_nests"
+_MANY_STAGES = 12  # that are computed whole
 
 
 def run_passes(work: Work, after: str | None = None, last: str = "assemble") -> Work:
@@ -247,23 +251,42 @@ def rewritten(work: Work) -> Work:
     return run_passes(work, last=_LAST_REWRITE)
 
 
-def build(work: Work, origin: str) -> Artifact:
-    """The rest of the way, for `work` that has been rewritten. Stages without directives get the default schedule."""
-    work = run_passes(work, after=_LAST_REWRITE)
+def _links_parts(work: Work) -> bool:
+    """Few stages are not worth it, and an update in place needs the module's own entry, which can skip its copy."""
+    if work.strided or len(work.nests) < _MANY_STAGES or watched_passes():
+        return False
+    return not find_in_place(work.graph, [plan.stage for plan in work.plans], [*map(arrays_in, work.nests)])
+
+
+def _generate(work: Work, compiler: str | None) -> tuple[Generated, tuple[InPlace, ...]]:
+    """The passes after the nests, over all of them or for each by itself."""
+    if isinstance(work.target, CpuTarget) and _links_parts(work):
+        nests = [(plan.stage.name, nest) for plan, nest in zip(work.plans, work.nests, strict=True)]
+        with collector_paused():
+            return link_parts(work.graph, signature_of(work.program), nests, work.target, compiler), ()
+    work = run_passes(work, after=_LAST_NEST)
     lowered, module, code = work.lowered, work.module, work.code
     assert lowered is not None
-    built: CpuCode | OpenClCode
-    if isinstance(code, str):
-        assert isinstance(work.target, CpuTarget)
-        built = CpuCode(work.target, work.strided, work.object_code, module.shared_scratch, module.worker_scratch, code)
-    else:
-        built = code
+    if not isinstance(code, str):
+        return Generated(code, lowered.constants, lowered.failures), module.in_place
+    assert isinstance(work.target, CpuTarget)
+    built = CpuCode(work.target, work.strided, work.object_code, module.shared_scratch, module.worker_scratch, code)
+    return Generated(built, lowered.constants, lowered.failures), module.in_place
+
+
+def build(work: Work, origin: str, compiler: str | None = None) -> Artifact:
+    """The rest of the way, for `work` that has been rewritten. Stages without directives get the default schedule.
+
+    With `compiler`, a digest of this one, stages that are compiled by themselves are cached.
+    """
+    work = run_passes(work, after=_LAST_REWRITE, last=_LAST_NEST)
+    (code, constants, failures), in_place = _generate(work, compiler)
     sources = {"axes": print_axes(work.graph), "bounds": BOUNDS.text(work), "loops": LOOPS.text(work)}
-    data = tuple(constant.data for constant in lowered.constants)
+    data = tuple(constant.data for constant in constants)
     signature, schedule = signature_of(work.program), SCHEDULE.text(work)
     steps, lines = describe_steps(work.graph, work.plans, work.nests), work.program.lines
-    messages, dtypes = tuple(each.message for each in lowered.failures), tuple(each.dtype for each in lowered.failures)
-    return Artifact(signature, built, data, messages, schedule, origin, sources, module.in_place, steps, lines, dtypes)
+    messages, dtypes = tuple(each.message for each in failures), tuple(each.dtype for each in failures)
+    return Artifact(signature, code, data, messages, schedule, origin, sources, in_place, steps, lines, dtypes)
 
 
 def print_ir(work: Work) -> str:

@@ -89,6 +89,7 @@ class CpuCode:
     shared_scratch: Index  # bytes, a multiple of 64
     worker_scratch: Index  # likewise
     llvm_ir: str | bytes  # what `object_code` was compiled from, for export: text, or bitcode once it has been saved
+    parts: Mapping[str, bytes] = field(default_factory=dict)  # further objects, each by a function that it defines
 
 
 @dataclass(frozen=True)

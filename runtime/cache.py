@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from tilewright.dsl.errors import Error
 from tilewright.runtime.artifact import Artifact, Variant
-from tilewright.runtime.container import pack, read_variants
+from tilewright.runtime.container import pieces_of, read_variants
 from tilewright.runtime.files import as_path, write_atomically
 
 SECTIONS = ("kernels", "schedules", "trials")
@@ -79,16 +79,16 @@ def _trim(folder: Path, limit: int) -> None:
             total -= status.st_size
 
 
-def _write(path: Path, content: bytes) -> None:
-    limit = limit_bytes()
-    if len(content) > limit:
+def _write(path: Path, pieces: list[bytes | memoryview]) -> None:
+    limit, size = limit_bytes(), sum(map(len, pieces))
+    if size > limit:
         return
     with contextlib.suppress(Error):
-        write_atomically(path, content, durable=False)  # checksums catch what a power cut leaves
+        write_atomically(path, pieces, durable=False)  # checksums catch what a power cut leaves
     headroom = int(limit * _TRIM_INTERVAL)
-    written = _written_since_trim.get(path.parent, headroom) + len(content)
+    written = _written_since_trim.get(path.parent, headroom) + size
     if written > headroom:
-        _trim(path.parent, max(limit - headroom, len(content)))
+        _trim(path.parent, max(limit - headroom, size))
     _written_since_trim[path.parent] = 0 if written > headroom else written
 
 
@@ -104,7 +104,7 @@ def fetch(key: str) -> Artifact | None:
 
 
 def store(key: str, artifact: Artifact) -> None:
-    _write(_entry(key, ".twk"), pack([Variant(artifact, None)]))
+    _write(_entry(key, ".twk"), pieces_of([Variant(artifact, None)]))
 
 
 def fetch_bytes(key: str) -> bytes | None:
@@ -119,7 +119,7 @@ def fetch_bytes(key: str) -> bytes | None:
 
 
 def store_bytes(key: str, data: bytes) -> None:
-    _write(_entry(key, ".bin"), hashlib.sha256(data).digest() + data)
+    _write(_entry(key, ".bin"), [hashlib.sha256(data).digest(), data])
 
 
 def usage() -> dict[str, Usage]:

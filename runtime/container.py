@@ -38,6 +38,11 @@ _UPGRADE = "upgrade Tilewright, or build the kernel again"
 
 
 def pack(variants: Sequence[Variant]) -> bytes:
+    return b"".join(pieces_of(variants))
+
+
+def pieces_of(variants: Sequence[Variant]) -> list[bytes | memoryview]:
+    """The file in consecutive pieces, among which the constants are not copies."""
     encoder = Encoder()
     entries = [
         {"dense": encoder.artifact(dense), "strided": strided and encoder.artifact(strided)}
@@ -45,7 +50,8 @@ def pack(variants: Sequence[Variant]) -> bytes:
     ]
     tables = {"nodes": encoder.nodes, "blobs": list(map(len, encoder.blobs))}
     manifest = json.dumps({"needs": sorted(encoder.needs), "variants": entries, **tables}).encode()
-    parts, size = [manifest], _BODY + len(manifest)
+    parts: list[bytes | memoryview] = [manifest]
+    size = _BODY + len(manifest)
     for blob in encoder.blobs:
         parts += [bytes(-size % ALIGNMENT), blob]
         size += -size % ALIGNMENT + len(blob)
@@ -55,7 +61,7 @@ def pack(variants: Sequence[Variant]) -> bytes:
     checksum = hashlib.sha256(header)
     for part in parts:
         checksum.update(part)
-    return b"".join([header, checksum.digest(), *parts])
+    return [header, checksum.digest(), *parts]
 
 
 def _decode(content: HostArray, manifest: Mapping[str, Any], end: int) -> list[Variant]:

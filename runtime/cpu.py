@@ -92,11 +92,13 @@ class _LoadedCode:
                 f"the code for {self._code.target.name} cannot run here: {problem}. "
                 "Compile it for another target; `tilewright targets` lists them"
             )
+        parts = self._code.parts
         try:
-            self._library = load_object(self._code.object_code, [self._entry])
+            self._library = load_object(self._code.object_code, [self._entry, *parts], parts.values())
         except RuntimeError as error:
             raise Error(f"the kernel's code cannot be loaded: {error}") from None
-        announce_functions(artifact.signature.name, self._code.object_code, self._entry, self._library[self._entry])
+        for symbol, object_code in {self._entry: self._code.object_code, **parts}.items():
+            announce_functions(artifact.signature.name, object_code, symbol, self._library[symbol])
         self._constants = [
             data if is_dense(data) and address_of(data) % ALIGNMENT == 0 else aligned_copy(data)
             for data in artifact.constants

@@ -68,22 +68,25 @@ def fill_template(path: Path, /, **values: object) -> str:
     return string.Template(path.read_text("utf-8")).substitute(values)
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes | str, *, durable: bool = True) -> None:
+def write_atomically(
+    path: str | os.PathLike[str], data: bytes | str | list[bytes | memoryview], *, durable: bool = True
+) -> None:
     """Replace `path`, making its folder if need be. Raises Error, with the old file intact, if that fails.
 
-    Text is written as UTF-8. A `durable` file has reached the disk before it replaces the old one.
+    Text is written as UTF-8, and a list piece by piece. A `durable` file is on the disk before it replaces the old.
     """
     given = as_path(path)
     content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    pieces: list[bytes | memoryview] = content if isinstance(content, list) else [content]
     destination = Path(os.path.realpath(given))  # write through a link, not over it
     temporary = destination.parent / f".tilewright-{os.urandom(8).hex()}.tmp"
     try:
         if given.exists() and not given.is_file():  # a pipe or a device must not be replaced
-            given.write_bytes(content)
+            given.write_bytes(b"".join(pieces))
             return
         destination.parent.mkdir(parents=True, exist_ok=True)
         with open(temporary, "xb") as file:
-            file.write(content)
+            file.writelines(pieces)
             file.flush()
             if durable:
                 os.fsync(file.fileno())

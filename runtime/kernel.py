@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tilewright.dsl.errors import Error, suggest, user_line
 from tilewright.dsl.spec import Spec
 from tilewright.runtime.artifact import Artifact, CpuCode, CudaCode, Variant
-from tilewright.runtime.container import pack, unpack
+from tilewright.runtime.container import pack, pieces_of, unpack
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.lines import with_lines
 from tilewright.runtime.sizes import GivenSizes, given_sizes
@@ -123,7 +123,7 @@ class Kernel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a kernel file, for `tw.load` and `tilewright export`."""
-        write_atomically(path, pack([variant_of(self)]))
+        write_atomically(path, pieces_of([variant_of(self)]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles and copies hold the bytes of a kernel file, since loaded code cannot move."""

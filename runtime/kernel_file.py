@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tilewright.dsl.errors import Error, user_line
 from tilewright.runtime.artifact import CpuCode, CudaCode, Variant
-from tilewright.runtime.container import pack, read_variants
+from tilewright.runtime.container import pieces_of, read_variants
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.kernel import Kernel, artifact_of, from_bytes, kernel_of, prepare, variant_of
 
@@ -20,7 +20,7 @@ def save_variants(path: str | os.PathLike[str], kernels: Sequence[Kernel]) -> No
     if len({(each.name, each.input_names, each.inputs, each.outputs) for each in signatures}) != 1:
         listed = "; ".join(map(str, signatures)) or "none"
         raise Error(f"a kernel file holds one op with one signature, but got {listed}")
-    write_atomically(path, pack([variant_of(kernel) for kernel in kernels]))
+    write_atomically(path, pieces_of([variant_of(kernel) for kernel in kernels]))
 
 
 def preference(variant: Variant) -> tuple[int, ...]:

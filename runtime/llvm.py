@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, overload
 
 from llvmlite import binding
@@ -121,12 +121,14 @@ def _jit(generation: int) -> Any:
 
 
 @exclusive()
-def load_object(object_code: bytes, symbols: Sequence[str]) -> Library:
+def load_object(object_code: bytes, symbols: Sequence[str], others: Iterable[bytes] = ()) -> Library:
     """Link code for this machine against the process. Raises RuntimeError if it is damaged or a symbol is missing."""
     while _unused:
         tracker, jit = _loaded.pop(_unused.pop())
         tracker.close()
     builder = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+    for other in others:
+        builder.add_object_img(other)
     for symbol in symbols:
         builder.export_symbol(symbol)
     number = next(_library_numbers)

@@ -9,6 +9,7 @@ Whatever an earlier reader would misread or ignore to its harm must be named in 
 
 from __future__ import annotations
 
+import hashlib
 import operator
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -57,7 +58,7 @@ _OPENCL_KEYS = (
     "max_image_size nvidia_capability"
 )
 FEATURES = frozenset(
-    ["code:cpu", "code:opencl", "code:cuda", "opencl:images", "opencl:check_values", "call:in_place"]
+    ["code:cpu", "cpu:parts", "code:opencl", "code:cuda", "opencl:images", "opencl:check_values", "call:in_place"]
     + [f"frame:{version}" for version in range(1, FRAME_VERSION + 1)]
     + [f"node:{name}" for name in ("size", "sum", *_NODES)]
     + [f"dtype:{name}" for name in DTYPES]
@@ -88,12 +89,16 @@ def _decode_value(value: Any) -> Any:
 class Encoder:
     def __init__(self) -> None:
         self.nodes: list[list[Any]] = []
-        self.blobs: dict[bytes, int] = {}  # equal constants are stored once
+        self.blobs: list[memoryview] = []  # of the constants themselves, which may be large
+        self._numbers: dict[bytes, int] = {}  # by digest, so that equal blobs are stored once
         self.needs: set[str] = set()
         self._positions: dict[Index | Atom | Cond, int] = {}
 
-    def _blob(self, data: bytes) -> int:
-        return self.blobs.setdefault(data, len(self.blobs))
+    def _blob(self, data: bytes | memoryview) -> int:
+        number = self._numbers.setdefault(hashlib.sha256(data).digest(), len(self.blobs))
+        if number == len(self.blobs):
+            self.blobs.append(memoryview(data))
+        return number
 
     def _needed(self, kind: str, name: str) -> str:
         self.needs.add(f"{kind}:{name}")
@@ -134,11 +139,14 @@ class Encoder:
         if isinstance(code, CpuCode):
             target = {key: getattr(code.target, key) for key in _CPU_KEYS.split()}
             self._needed("frame", str(OLDEST_FRAME))
+            if code.parts:
+                self._needed("cpu", "parts")
             return {
                 "kind": self._needed("code", "cpu"),
                 "target": target | {"features": sorted(code.target.features)},
                 "strided": code.strided,
                 "object": self._blob(code.object_code),
+                "parts": {symbol: self._blob(part) for symbol, part in code.parts.items()},
                 "shared_scratch": self._node(code.shared_scratch),
                 "worker_scratch": self._node(code.worker_scratch),
                 "llvm_text" if isinstance(code.llvm_ir, str) else "llvm_bitcode": self._compressed(code.llvm_ir),
@@ -161,7 +169,7 @@ class Encoder:
     def _constant(self, data: HostArray) -> dict[str, Any]:
         little_endian = data.astype(data.dtype.newbyteorder("<"), copy=False)
         dtype = self._needed("dtype", data.dtype.name)
-        return {"dtype": dtype, "shape": data.shape, "data": self._blob(little_endian.tobytes())}
+        return {"dtype": dtype, "shape": data.shape, "data": self._blob(little_endian.ravel().view(np.uint8).data)}
 
     def _step(self, step: StepNote) -> dict[str, Any]:
         return {
@@ -232,6 +240,7 @@ class Decoder:
                 self._nodes[entry["shared_scratch"]],
                 self._nodes[entry["worker_scratch"]],
                 self._text(entry["llvm_text"]) if "llvm_text" in entry else self._expanded(entry["llvm_bitcode"]),
+                {symbol: self._blobs[blob].tobytes() for symbol, blob in entry.get("parts", {}).items()},
             )
         kind = CudaTarget if entry["kind"] == "cuda" else OpenClTarget
         code = OpenClCode(

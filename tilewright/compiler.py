@@ -17,7 +17,7 @@ from tilewright.dsl.index import Var
 from tilewright.dsl.stages import Graph, Precision, Stage
 from tilewright.dsl.tensors import Program
 from tilewright.runtime import cache as disk_cache
-from tilewright.runtime.artifact import Artifact, signature_of
+from tilewright.runtime.artifact import Artifact, CpuCode, signature_of
 from tilewright.runtime.cuda.ptx import with_ptx
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.switches import watched_passes
@@ -122,7 +122,8 @@ def compile_program(
             return replace(found, signature=signature, schedule_origin=origin, lines=program.lines)
         from tilewright.codegen.pipeline import Work, build
 
-        built = build(Work(program, target, directives, as_precision(precision), strided, graph()), origin)
+        work = Work(program, target, directives, as_precision(precision), strided, graph())
+        built = build(work, origin, compiler_digest() if cache else None)
         if isinstance(target, CudaTarget):
             built = with_ptx(built)
         if cache:
@@ -135,7 +136,16 @@ def compile_program(
         return print_ir(Work(program, target, directives, as_precision(precision), graph=graph()))
 
     has_strides = isinstance(target, CpuTarget) and any(x.ndim > 1 for x in signature.inputs + signature.outputs)
-    return Kernel(artifact(False), strided=(lambda: artifact(True)) if has_strides else None, source=source)
+    dense = artifact(False)
+
+    def for_views() -> Artifact:
+        if not isinstance(dense.code, CpuCode) or not dense.code.parts:
+            return artifact(True)
+        from tilewright.codegen.parts.linking import with_copied_views
+
+        return with_copied_views(dense)
+
+    return Kernel(dense, strided=for_views if has_strides else None, source=source)
 
 
 def tunable(

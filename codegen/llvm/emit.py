@@ -9,24 +9,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from tilewright.codegen import ir
-from tilewright.codegen.legalise import Legaliser
+from tilewright.codegen.llvm.entry import Entry
 from tilewright.codegen.llvm.memory import Access
 from tilewright.codegen.llvm.values import I1, I32, I64, POINTER, VOID, Builder, Value, constant, type_of, zero
-from tilewright.codegen.lower.indices import Speller
 from tilewright.codegen.unwritten import arrays_to_clear
 from tilewright.dsl.dtypes import BOOL, INT64, UINT8
-from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import Index
 from tilewright.dsl.nodes import Expr
 from tilewright.runtime.artifact import ENTRY_POINT, TIMED_ENTRY_POINT
 from tilewright.runtime.targets import CpuTarget
 
 _LONGEST_NAME = 80
 _RARELY = '!0 = !{!"branch_weights", i32 1, i32 1000000}'
-_FRAME_FIELDS = ("buffers", "sizes", "strides", "scratch", "parallel_for", "pool")
 
 # Values that the entry point provides, and that functions capture like any other.
 _PARALLEL_FOR, _POOL, _STATUS, _WORKER_BYTES, _BEGIN, _END = (
@@ -34,21 +30,43 @@ _PARALLEL_FOR, _POOL, _STATUS, _WORKER_BYTES, _BEGIN, _END = (
 )
 
 
+class Code(NamedTuple):
+    """Pieces of IR text. Those of several modules can be put together, if their functions have different names."""
+
+    definitions: tuple[str, ...]
+    declarations: tuple[str, ...]
+
+
 def emit_llvm(module: ir.Module, target: CpuTarget) -> str:
-    unit = _Unit(target)
-    entries = [_entry_point(module, unit, timed) for timed in (False, True)]
+    unit = _Unit(target, "")
+    entries = [_entry_point(module, unit, heading_of(timed), timed) for timed in (False, True)]
+    return module_text(target, unit.code(entries))
+
+
+def emit_part(module: ir.Module, target: CpuTarget, symbol: str) -> Code:
+    """Its entry point is the internal function `symbol`, and there is no timed one."""
+    unit = _Unit(target, f"{symbol}_")
+    return unit.code([_entry_point(module, unit, f"internal i32 @{symbol}(ptr %frame) noinline", False)])
+
+
+def heading_of(timed: bool) -> str:
+    """Left unoptimised, the timed entry adds next to nothing to the time to compile."""
+    return f"i32 @{TIMED_ENTRY_POINT}(ptr %frame) noinline optnone" if timed else f"i32 @{ENTRY_POINT}(ptr %frame)"
+
+
+def module_text(target: CpuTarget, *codes: Code) -> str:
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     # Without probes, a large frame on a small stack would step over the guard page into other memory.
     attributes = f'attributes #0 = {{ nounwind "probe-stack"="inline-asm" {widths} }}'
-    functions = [f"define internal void {name}{text}" for text, name in unit.functions.items()]
-    parts = [f'target triple = "{target.triple}"', *functions, *entries, *unit.declarations, attributes, _RARELY]
-    return "\n\n".join(parts) + "\n"
+    definitions = [each for code in codes for each in code.definitions]
+    declarations = dict.fromkeys(each for code in codes for each in code.declarations)
+    return "\n\n".join([f'target triple = "{target.triple}"', *definitions, *declarations, attributes, _RARELY]) + "\n"
 
 
 class _Unit:
-    def __init__(self, target: CpuTarget) -> None:
-        self.target = target
+    def __init__(self, target: CpuTarget, prefix: str) -> None:
+        self.target, self._prefix = target, prefix
         self.declarations: dict[str, None] = {}
         self.functions: dict[str, str] = {}  # the name for each text
         self.steps: dict[int, tuple[_Function, str]] = {}  # by body
@@ -57,7 +75,11 @@ class _Unit:
 
     def define(self, kind: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
         text = "\n".join([f"({', '.join(parameters)}) noinline #0 {{", "entry:", *lines, "  ret void", "}"])
-        return self.functions.setdefault(text, f"@tw.{kind}.{len(self.functions)}.{self.stage}")
+        return self.functions.setdefault(text, f"@tw.{kind}.{self._prefix}{len(self.functions)}.{self.stage}")
+
+    def code(self, entries: Sequence[str]) -> Code:
+        functions = [f"define internal void {name}{text}" for text, name in self.functions.items()]
+        return Code((*functions, *entries), tuple(self.declarations))
 
 
 class _Function(Builder):
@@ -249,53 +271,13 @@ class _Function(Builder):
         self.do(f"call void {run.name}({pool}, ptr {name}, {packed}, {count})")
 
 
-def _report_value(entry: Builder, result: Value, last_code: int) -> None:
-    """Copy the value of the check that failed into the frame, unless that is of version 1 and has no room for it."""
-    failed = entry.make(I1, f"icmp ult {entry.make(I32, f'sub {result}, 1')}, {last_code}")
-    entry.do(f"br {failed}, label %report, label %return")
-    entry.start("%report")
-    version = entry.make(I32, f"load i32, {entry.make(POINTER, 'getelementptr i8, ptr %frame, i64 48')}")
-    entry.do(f"br {entry.make(I1, f'icmp sgt {version}, 1')}, label %copy, label %return")
-    entry.start("%copy")
-    value = entry.make(I64, f"load i64, {entry.make(POINTER, f'getelementptr i64, ptr %status, {result}')}")
-    entry.do(f"store {value}, {entry.make(POINTER, 'getelementptr i8, ptr %frame, i64 56')}")
-    entry.do("br label %return")
-    entry.start("%return")
-
-
-def _entry_point(module: ir.Module, unit: _Unit, timed: bool) -> str:
-    entry = Builder(unit.target, unit.declarations)
-    legal = Legaliser(unit.target)
-    speller = Speller(narrow=False)
-
-    def element(array: Value, number: int, kind: str) -> Value:
-        place = entry.make(POINTER, f"getelementptr i64, {array}, i64 {number}")
-        return entry.make(POINTER.of(kind), f"load {kind}, {place}")
-
-    def evaluate(index: Index) -> Value:
-        return entry.value(legal(speller.index(index, Facts())))
-
-    def start_of(buffer: ir.Buffer, position: Index) -> Value:
-        if buffer.memory not in ("scratch", "worker"):
-            return element(frame["buffers"], position.offset, "ptr")
-        offset = position + (module.shared_scratch if buffer.memory == "worker" else 0)
-        return entry.make(POINTER, f"getelementptr i8, {frame['scratch']}, {evaluate(offset)}")
-
-    def read_clock(number: int) -> None:
-        if timed:
-            table = element(frame["buffers"], module.first_constant + module.constant_count, "ptr")
-            function, clock = element(table, 0, "ptr"), element(table, 1, "i32")
-            time = entry.make(POINTER, f"getelementptr i64, {table}, i64 {2 + 2 * number}")
-            entry.make(I32, f"call i32 {function.name}({clock}, {time})")
-
-    status = Value(POINTER, "%status")
+def _entry_point(module: ir.Module, unit: _Unit, heading: str, timed: bool) -> str:
+    entry, status = Entry(unit.target, unit.declarations, module.sizes), Value(POINTER, "%status")
+    frame, clock = entry.frame, module.first_constant + module.constant_count
     entry.do(f"store i32 0, {status}")
-    frame = {name: element(Value(POINTER, "%frame"), number, "ptr") for number, name in enumerate(_FRAME_FIELDS)}
     entry.values.update({_STATUS: status, _PARALLEL_FOR: frame["parallel_for"], _POOL: frame["pool"]})
-    for name, temps in (("sizes", [temp for _, temp in module.sizes]), ("strides", module.strides)):
-        entry.values.update({temp: element(frame[name], number, "i64") for number, temp in enumerate(temps)})
-    entry.values.update({speller.define(var): entry.values[temp] for var, temp in module.sizes})
-    entry.values[_WORKER_BYTES] = evaluate(module.worker_scratch)
+    entry.values.update({temp: entry.element(frame["strides"], n, "i64") for n, temp in enumerate(module.strides)})
+    entry.values[_WORKER_BYTES] = entry.evaluate(module.worker_scratch)
     copies = {each.copy: each for each in module.in_place}
     for number, step in enumerate(module.steps):
         if id(step.body) not in unit.steps:
@@ -303,11 +285,17 @@ def _entry_point(module: ir.Module, unit: _Unit, timed: bool) -> str:
             function = _Function(unit, arrays_to_clear(step.body))
             unit.steps[id(step.body)] = function, function.define("step", step.body)
         function, name = unit.steps[id(step.body)]
-        arguments = [start_of(buffer, step.position_of(buffer)) for buffer, _ in function.buffers.values()]
+        arguments = [
+            entry.start_of(
+                buffer, step.position_of(buffer) + (module.shared_scratch if buffer.memory == "worker" else 0)
+            )
+            for buffer, _ in function.buffers.values()
+        ]
         arguments += [entry.values[temp] for temp in function.captured]
-        read_clock(number)
+        if timed:
+            entry.read_clock(clock, number)
         if pair := copies.get(number):
-            source, result = (element(frame["buffers"], position, "ptr") for position in (pair.input, pair.output))
+            source, result = (entry.buffer(position) for position in (pair.input, pair.output))
             same = entry.make(I1, f"icmp eq {source}, {result.name}")
             entry.do(f"br {same}, label %after.{number}, label %copy.{number}")
             entry.start(f"%copy.{number}")
@@ -315,12 +303,11 @@ def _entry_point(module: ir.Module, unit: _Unit, timed: bool) -> str:
         if pair:
             entry.do(f"br label %after.{number}")
             entry.start(f"%after.{number}")
-    read_clock(len(module.steps))
+    if timed:
+        entry.read_clock(clock, len(module.steps))
     result = entry.make(I32, f"load i32, {status}")
     entry.lines.insert(0, f"  %status = alloca [{unit.last_code + 1} x i64]")
     if unit.last_code:
-        _report_value(entry, result, unit.last_code)
-    entry.do(f"ret {result}")
-    # Left unoptimised, the timed entry adds next to nothing to the time to compile.
-    heading = f"@{TIMED_ENTRY_POINT}(ptr %frame) noinline optnone" if timed else f"@{ENTRY_POINT}(ptr %frame)"
-    return "\n".join([f"define i32 {heading} #0 {{", "entry:", *entry.lines, "}"])
+        has_value = entry.make(I1, f"icmp ult {entry.make(I32, f'sub {result}, 1')}, {unit.last_code}")
+        entry.report_value(has_value, entry.make(POINTER, f"getelementptr i64, {status}, {result}"))
+    return entry.finish(heading, result)

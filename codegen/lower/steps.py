@@ -47,7 +47,7 @@ def lower_nests(
     models: dict[object, tuple[ir.Step, list[Array]]] = {}
     steps: list[tuple[ir.Step, list[tuple[ir.Buffer, ir.Buffer]]]] = []
     for position, (plan, nest, used) in enumerate(zip(plans, nests, arrays, strict=True)):
-        key = _Shape(graph).of((used, nest, _launch(plan) if can.work_groups else None))
+        key = shape_of((used, nest, _launch(plan) if can.work_groups else None), graph)
         if key not in models:
             with blame(plan.stage.name):
                 step = vectoriser.step(plan.stage.name, nest, graph.facts, _launch(plan) if can.work_groups else None)
@@ -81,9 +81,12 @@ def _launch(plan: Plan) -> tuple[Index, int]:
     return groups, max(items.offset, 1)
 
 
-class _Shape:
+def shape_of(thing: Any, graph: Graph) -> object:
     """A key that is equal for nests that differ only in their names, and in which arrays of each kind they use."""
+    return _Shape(graph).of(thing)
 
+
+class _Shape:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._numbers: dict[object, int] = {}
@@ -98,7 +101,7 @@ class _Shape:
         if isinstance(thing, Array):
             return self._array(thing)
         if isinstance(thing, Var):
-            return thing if thing.is_size else "counter"
+            return ("size", thing.name) if thing.is_size else "counter"
         if dataclasses.is_dataclass(thing):
             return type(thing), *[self.of(getattr(thing, each.name)) for each in dataclasses.fields(thing)]
         return thing
@@ -107,6 +110,7 @@ class _Shape:
         is_result = array in self._graph.outputs
         if not self._graph.dense and (is_result or isinstance(array, Input)):
             return array  # its strides are its own
-        layout = (array.data.shape, array.strides) if isinstance(array, Packed) else None
+        layout = (array.data.shape, self.of(array.strides)) if isinstance(array, Packed) else None
         kind = type(array) if isinstance(array, Input | Constant | Local) else None
-        return kind, is_result, array.shape, array.dtype, layout, isinstance(array, Local) and array.covers_loops
+        covers = isinstance(array, Local) and array.covers_loops
+        return kind, is_result, self.of(array.shape), array.dtype, layout, covers

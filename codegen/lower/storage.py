@@ -65,6 +65,11 @@ class Memory:
             buffer = ir.Buffer(array.name, array.dtype, product(array.shape), memory, as_index(position))
             self._storage[array] = Storage(buffer, array.shape, strides, dense=not strided)
 
+    def take(self, arrays: Sequence[Array]) -> None:
+        """As the buffers of a call, for a stage that is compiled by itself."""
+        for position, array in enumerate(arrays):
+            self._place(array, "input", as_index(position))
+
     def __getitem__(self, array: Array) -> Storage:
         if array not in self._storage:
             if isinstance(array, Constant):
