@@ -17,6 +17,7 @@ from tests.fuzz.pipelines import random_pipeline
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
 from tests.fuzz.windows import windowed_op, winograd_schedule
+from tilewright.codegen import pipeline
 from tilewright.codegen.in_place import copied_input
 from tilewright.codegen.lower import accumulation, storage
 from tilewright.compiler import compile_program, graph_of
@@ -91,9 +92,15 @@ def traced(case):
 
 @contextmanager
 def scaled_down(case):
-    """Every pass is verified. For odd seeds, tiny programs get threads, sums in blocks and buffers off the stack."""
+    """For odd seeds, tiny programs get threads, sums in blocks and buffers off the stack.
+
+    Every pass is verified, except on the CPU for one seed in five, whose stages are compiled one by one and linked.
+    """
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.dict(os.environ, TILEWRIGHT_PASSES="verify"))
+        if case.seed % 5 == 4 and case.target == "cpu":
+            patches.enter_context(mock.patch.object(pipeline, "_MANY_STAGES", 1))
+        else:
+            patches.enter_context(mock.patch.dict(os.environ, TILEWRIGHT_PASSES="verify"))
         if case.seed % 2:
             patches.enter_context(mock.patch.multiple(storage, _CPU_STACK_BYTES=64, _GPU_PRIVATE_BYTES=64))
             patches.enter_context(mock.patch.object(common, "_THREAD_CYCLES", 0))
