@@ -15,34 +15,16 @@ from tilewright.ops._attributes import Size, axis_number, whole
 from tilewright.ops._layouts import Formula, alike, need_shape, swapped
 from tilewright.ops._numbers import zero_of
 from tilewright.ops._running import top_positions
-
-
-def _from_either_end(index: Any, size: Size) -> Any:
-    index = index if isinstance(index, int) else index.astype(INT64)
-    return tw.where(index < 0, index + size, index)
+from tilewright.ops._taking import element_named, from_either_end, take
 
 
 @translates("Gather", moves=True)
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    d = axis_number("axis", axis, x.ndim)
-    size, fixed, end = x.shape[d], fixed_number(indices), d + indices.ndim
-    if fixed is not None:
-        tw.require((fixed >= -size) & (fixed < size), f"the index {fixed} lies outside an axis of size {size}")
-
-    def element(*at: Any) -> Any:
-        return x[(*at[:d], _from_either_end(indices[at[d:end]] if fixed is None else fixed, size), *at[end:])]
-
-    return tw.compute((*x.shape[:d], *indices.shape, *x.shape[d + 1 :]), element)
-
-
-def _element_named(x: Tensor, indices: Tensor, axis: int) -> Any:
-    """The position in `x` that goes with one in `indices`."""
-    d = axis_number("axis", axis, x.ndim)
-    message = f"indices of shape {indices.shape} do not fit data of shape {x.shape}"
-    tw.require(indices.ndim == x.ndim, message)
-    for other in set(range(x.ndim)) - {d}:
-        tw.require(indices.shape[other] <= x.shape[other], message)
-    return lambda *at: swapped(at, {d: _from_either_end(indices[at], x.shape[d])})
+    size, fixed = x.shape[axis_number("axis", axis, x.ndim)], fixed_number(indices)
+    if fixed is None:
+        return take(x, indices, axis, from_either_end)
+    tw.require((fixed >= -size) & (fixed < size), f"the index {fixed} lies outside an axis of size {size}")
+    return take(x, indices, axis, lambda _, size: from_either_end(fixed, size))
 
 
 def _slice_named(x: Tensor, indices: Tensor, shared: int) -> tuple[tuple[Size, ...], Any]:
@@ -55,7 +37,7 @@ def _slice_named(x: Tensor, indices: Tensor, shared: int) -> tuple[tuple[Size, .
         tw.require(indices.shape[d] == x.shape[d], message)
 
     def position(*at: Any) -> Any:
-        named = [_from_either_end(indices[*at[:rows], k], x.shape[shared + k]) for k in range(depth)]
+        named = [from_either_end(indices[*at[:rows], k], x.shape[shared + k]) for k in range(depth)]
         return [*at[:shared], *named, *at[rows:]]
 
     return (*indices.shape[:-1], *x.shape[shared + depth :]), position
@@ -63,7 +45,7 @@ def _slice_named(x: Tensor, indices: Tensor, shared: int) -> tuple[tuple[Size, .
 
 @translates("GatherElements", moves=True)
 def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    position = _element_named(x, indices, axis)
+    position = element_named(x, indices, axis, from_either_end)
     return alike(x, indices.shape, lambda *at: x[position(*at)])
 
 
@@ -96,7 +78,7 @@ def _one_hot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1, ops
         index = indices[*at[:d], *at[d + 1 :]]
         index = index.astype(INT64) if is_float(index.dtype) else index
         from_end = opset >= 11 and index.dtype.kind != "u"
-        return tw.where((_from_either_end(index, size) if from_end else index) == at[d], values[1], values[0])
+        return tw.where((from_either_end(index, size) if from_end else index) == at[d], values[1], values[0])
 
     return tw.compute((*indices.shape[:d], size, *indices.shape[d:]), element)
 
@@ -165,7 +147,9 @@ def _scattered(x: Tensor, updates: Tensor, position: Formula, reduction: str, lo
 def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Any:
     need_shape("updates", updates, indices.shape)
     d = axis_number("axis", axis, x.ndim)
-    return _scattered(x, updates, _element_named(x, indices, d), reduction, range(d, d + 1), range(d, d + 1))
+    return _scattered(
+        x, updates, element_named(x, indices, d, from_either_end), reduction, range(d, d + 1), range(d, d + 1)
+    )
 
 
 @translates("ScatterND", only={"reduction": (*_COMBINED, "mul", "mean")})

@@ -16,6 +16,7 @@ from tilewright.interop.onnx.integers import integer_product
 from tilewright.interop.onnx.shapes import squeeze, transpose
 from tilewright.interop.onnx.table import translates
 from tilewright.ops._attributes import axis_number, axis_numbers, whole
+from tilewright.ops._channels import batch_norm, in_groups, scaled_and_shifted
 from tilewright.ops._division import quotient
 from tilewright.ops._layouts import Formula, alike, swapped
 from tilewright.ops._reductions import Peak, reduced, scaled_norm
@@ -150,41 +151,29 @@ def _gemm(
     return product if c is None or beta == 0 else product + scaled(stretched(c, product.shape), beta)
 
 
-def _per_channel(x: Tensor, formula: Formula, *vectors: Tensor) -> Tensor:
-    for vector in vectors:
-        fits = vector.ndim == 1 and vector.shape[0] == x.shape[1]
-        tw.require(fits, f"a tensor of shape {vector.shape} does not have one value for each of {x.shape[1]} channels")
-    return alike(x, x.shape, lambda *at: formula(x[at], *[vector[at[1]].astype(x.dtype) for vector in vectors]))
-
-
 @translates("BatchNormalization", only={"training_mode": (0,)}, widens=True)
 def _batch_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float = 1e-5,
     momentum: float = 0.9, training_mode: int = 0,
 ) -> Any:  # fmt: skip
     x = x.astype(functools.reduce(promote, [each.dtype for each in (x, scale, bias, mean, variance)]))
-    gain = scale.astype(x.dtype) / tw.sqrt(variance.astype(x.dtype) + epsilon)
-    if x.ndim == 1:
-        return (x - mean) * gain + bias
-    return _per_channel(x, lambda v, centre, factor, shift: (v - centre) * factor + shift, mean, gain, bias)
+    return batch_norm(x, mean, variance, scale, bias, epsilon)
 
 
 @translates("InstanceNormalization", widens=True)
 def _instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    return _per_channel(ops.layer_norm(x, axis=2, eps=epsilon), lambda v, a, b: v * a + b, scale, bias)
+    return scaled_and_shifted(ops.layer_norm(x, axis=2, eps=epsilon), scale, bias)
 
 
 @translates("GroupNormalization", widens=True)
 def _group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5, num_groups: int, stash_type: int = 1, opset: int
 ) -> Tensor:
-    grouped = ops.reshape(
-        x, shape=(x.shape[0], num_groups, x.shape[1] // whole("num_groups", num_groups, 1), *x.shape[2:])
-    )
+    grouped = in_groups(x, num_groups)
     if opset < 21:  # which has one scale for each group
         return ops.reshape(_instance_normalization(grouped, scale, bias, epsilon=epsilon), shape=x.shape)  # type: ignore[no-any-return]
     normal = ops.reshape(ops.layer_norm(grouped, axis=2, eps=epsilon), shape=x.shape)
-    return _per_channel(normal, lambda v, a, b: v * a + b, scale, bias)
+    return scaled_and_shifted(normal, scale, bias)
 
 
 @translates("LayerNormalization", only={"stash_type": (1,)}, widens=True, results=3)

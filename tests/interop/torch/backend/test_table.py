@@ -44,6 +44,7 @@ def test_integers_and_promotion(torch, backend, device):
             [i + small, small * small, small + 100, i / 4, i * 0.5, i // -3, i % -3, i.div(-3, rounding_mode="trunc")],
             [i & small, ~small, i ^ 5, flags | (i > 0), ~flags, flags + flags, flags * 2, i.logical_and(half)],
             [small.sum(), flags.sum(0), i.prod(1), flags.any(), flags.all(1), i.amax(1), i.float().mean(), i.sqrt()],
+            [i.cumsum(1), flags.cumsum(0), small.cumsum(-1), i.float().cumsum(0), i.sum().cumsum(0)],
             [half + scalar, half * i, half < scalar, i == 2.0, i > half, small.to(torch.int8), i.sign(), i**2],
             [torch.arange(2, 11, 3, device=i.device) + i, torch.arange(0, 1, 0.4, device=i.device)],
         )

@@ -13,6 +13,7 @@ from tilewright.dsl.handles import Tensor
 from tilewright.interop.torch.backend.pointwise import add
 from tilewright.interop.torch.backend.table import Expected, Rule, converted, only_if, rule, widened
 from tilewright.ops._attributes import surely
+from tilewright.ops._channels import batch_norm, in_groups, scaled_and_shifted
 from tilewright.ops._reductions import reduced
 
 
@@ -39,6 +40,11 @@ def mean(out: Expected, x: Tensor, dim: Any = None, keepdim: bool = False, *, dt
 @rule("prod")
 def prod(out: Expected, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     return reduced(tw.prod, widened(converted(x, out.dtype)), _axes(x, dim)).reshape(out.shape)
+
+
+@rule("cumsum")
+def cumsum(out: Expected, x: Tensor, dim: int, *, dtype: Any = None) -> Any:
+    return ops.cumsum(converted(x, out.dtype), axis=dim) if x.ndim else x
 
 
 @rule("amax", "max.default")
@@ -115,53 +121,41 @@ def rms_norm(out: Any, x: Tensor, shape: Sequence[Any], weight: Any, eps: float 
     return ops.rms_norm(x, weight, axis=-len(shape), eps=eps), tw.rsqrt(squares + eps)
 
 
-def _per_channel(values: Tensor, x: Tensor) -> Any:
-    return converted(values, x.dtype).reshape(x.shape[1], *[1] * (x.ndim - 2))
-
-
-def _affine(x: Tensor, weight: Any, bias: Any) -> Any:
-    x = x if weight is None else x * _per_channel(weight, x)
-    return x if bias is None else x + _per_channel(bias, x)
-
-
 @rule("native_group_norm")
 def group_norm(out: Any, x: Tensor, weight: Any, bias: Any, n: Any, c: Any, area: Any, groups: int, eps: float) -> Any:
-    grouped = widened(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    grouped = in_groups(widened(x), groups)
     centre, spread = _moments(grouped, range(2, grouped.ndim))
-    gain = tw.rsqrt(spread + eps)
-    y = _affine(((grouped - centre) * gain).reshape(x.shape), weight, bias)
-    return y, centre.reshape(out[1].shape), gain.reshape(out[2].shape)
+    y = scaled_and_shifted(ops.layer_norm(grouped, axis=2, eps=eps).reshape(x.shape), weight, bias)
+    return y, centre.reshape(out[1].shape), tw.rsqrt(spread + eps).reshape(out[2].shape)
 
 
 @rule("_native_batch_norm_legit_no_training")
 def stored_batch_norm(out: Any, x: Tensor, weight: Any, bias: Any, means: Any, spreads: Any, _: Any, eps: float) -> Any:
-    wide, gain = widened(x), tw.rsqrt(widened(spreads) + eps)
-    y = _affine((wide - _per_channel(means, wide)) * _per_channel(gain, wide), weight, bias)
+    y = batch_norm(widened(x), means, spreads, weight, bias, eps)
     if surely(out[1].shape[0] == 0):  # on the CPU, PyTorch saves nothing for the backward pass
         return y, means[:0], means[:0]
-    return y, means, gain
+    return y, means, tw.rsqrt(widened(spreads) + eps)
 
 
 @rule("_native_batch_norm_legit_functional")
-def batch_norm(
+def updating_batch_norm(
     out: Any, x: Tensor, weight: Any, bias: Any, means: Any, spreads: Any, training: bool, momentum: float, eps: float
 ) -> Any:
     if not training:
         return *stored_batch_norm(out, x, weight, bias, means, spreads, momentum, eps), means, spreads
     wide, axes = widened(x), [0, *range(2, x.ndim)]
-    centre, spread = _moments(wide, axes)
-    gain = tw.rsqrt(spread + eps)
-    results = _affine((wide - centre) * gain, weight, bias), centre.reshape(-1), gain.reshape(-1)
+    centre, spread = (each.reshape(-1) for each in _moments(wide, axes))
+    results = batch_norm(wide, centre, spread, weight, bias, eps), centre, tw.rsqrt(spread + eps)
     if means is None:
         return results
     unbiased = spread * _count(x, axes) / (_count(x, axes) - 1)
     updates = (means, centre), (spreads, unbiased)
-    return *results, *[widened(old) * (1 - momentum) + new.reshape(-1) * momentum for old, new in updates]
+    return *results, *[widened(old) * (1 - momentum) + new * momentum for old, new in updates]
 
 
 @rule("_native_batch_norm_legit.no_stats")
 def unstored_batch_norm(out: Any, x: Tensor, weight: Any, bias: Any, *settings: Any) -> Any:
-    return batch_norm(out, x, weight, bias, None, None, *settings)
+    return updating_batch_norm(out, x, weight, bias, None, None, *settings)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")

@@ -8,11 +8,12 @@ from typing import Any
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.dsl.dtypes import INT64, is_integer
+from tilewright.dsl.dtypes import is_integer
 from tilewright.dsl.handles import Tensor
 from tilewright.interop.torch.backend.table import Expected, converted, is_empty, only_if, rule
 from tilewright.ops._attributes import surely
 from tilewright.ops._layouts import swapped
+from tilewright.ops._taking import element_named, from_either_end, take
 
 
 def _along(x: Tensor, dim: int, part: Any) -> Any:
@@ -117,20 +118,18 @@ for _rank in 1, 2, 3:
 
 @rule("embedding")
 def embedding(out: Expected, table: Tensor, indices: Tensor, *_for_the_gradient: Any) -> Any:
-    return tw.compute(out.shape, lambda *at: table[indices[at[:-1]], at[-1]])
+    return take(table, indices, 0)
 
 
 @rule("index_select")
 def index_select(out: Expected, x: Tensor, dim: int, index: Tensor) -> Any:
-    dim, flat = dim % x.ndim, index.reshape(-1)
-    return tw.compute(out.shape, lambda *at: x[swapped(at, {dim: flat[at[dim]]})])
+    return take(x, index.reshape(-1), dim)
 
 
 @rule("gather")
 def gather(out: Expected, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    for d in set(range(x.ndim)) - {dim % x.ndim}:
-        tw.require(index.shape[d] <= x.shape[d], "the index is larger than the tensor")
-    return tw.compute(out.shape, lambda *at: x[swapped(at, {dim % x.ndim: index[at]})])
+    position = element_named(x, index, dim)
+    return tw.compute(out.shape, lambda *at: x[position(*at)])
 
 
 def _indexed(x: Tensor, indices: Sequence[Tensor | None], at: Sequence[Any]) -> list[Any]:
@@ -142,8 +141,7 @@ def _indexed(x: Tensor, indices: Sequence[Tensor | None], at: Sequence[Any]) -> 
     plain = iter([*at[:first], *at[last:]])
 
     def loaded(d: int) -> Any:
-        place = _broadcast_read(given[d], at[first:last]).astype(INT64)
-        return tw.where(place < 0, place + x.shape[d], place)
+        return from_either_end(_broadcast_read(given[d], at[first:last]), x.shape[d])
 
     return [loaded(d) if d in given else next(plain) for d in range(x.ndim)]
 
