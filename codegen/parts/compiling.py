@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import multiprocessing
 import pickle
 import sys
 from collections.abc import Mapping, Sequence
@@ -104,14 +105,16 @@ def _compile_pickled(job: bytes, symbol: str) -> Part:
 
 def _compile_all(jobs: Mapping[str, Job]) -> list[Part]:
     processes = min(thread_count(), len(jobs) // 2)
-    if processes < 2 or len(jobs) < _WORTH_PROCESSES or getattr(sys, "frozen", False):
+    may_start = not multiprocessing.current_process().daemon and not getattr(sys, "frozen", False)
+    if processes < 2 or len(jobs) < _WORTH_PROCESSES or not may_start:
         return [_compile(job, symbol) for symbol, job in jobs.items()]
-    import joblib
+    import loky  # unlike those of multiprocessing, its workers do not run the user's script again
 
     # The longest go first, so that the processes end together.
     work = sorted(((_pickled(job), symbol) for symbol, job in jobs.items()), key=lambda each: -len(each[0]))
-    pool = joblib.Parallel(processes, backend="loky", batch_size=1)
-    return list(pool(joblib.delayed(_compile_pickled)(*each) for each in work))
+    # A pool that was kept for the next op would hang in a forked child, which lacks its threads.
+    with loky.ProcessPoolExecutor(processes, env={"OPENBLAS_NUM_THREADS": "1"}) as pool:
+        return list(pool.map(_compile_pickled, *zip(*work, strict=True)))
 
 
 def _symbol(job: Job, graph: Graph, compiler: str) -> str:

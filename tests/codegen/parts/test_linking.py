@@ -1,5 +1,6 @@
 """Ops of so many stages that each is compiled by itself."""
 
+import multiprocessing
 import pickle
 
 import numpy as np
@@ -117,9 +118,25 @@ def test_other_weights_and_one_more_stage_reuse_the_rest(kernel, compiled):
 def test_stages_compiled_in_other_processes(monkeypatch, compiled):
     monkeypatch.setattr(compiling, "thread_count", lambda: 2)
     monkeypatch.setattr(compiling, "_compile", None)  # which leaves it to the workers
-    op, arrays = network(weights(range(17, 17 + LAYERS))), inputs(5)
-    assert_right(op, op(*arrays), *arrays)
+    compile_layers_from(17)
     assert len(compiled) > LAYERS
+
+
+def compile_layers_from(width):
+    op, arrays = network(weights(range(width, width + LAYERS))), inputs(5)
+    assert_right(op, op(*arrays), *arrays)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("daemon", "width"), [(False, 40), (True, 80)])
+def test_a_forked_child_compiles_after_its_parent(monkeypatch, daemon, width):
+    monkeypatch.setattr(compiling, "thread_count", lambda: 2)
+    compile_layers_from(width)
+    child = multiprocessing.get_context("fork").Process(target=compile_layers_from, args=(width + 20,), daemon=daemon)
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize("name", [NATIVE, pytest.param(FOREIGN, marks=pytest.mark.slow)])
