@@ -25,10 +25,9 @@ def execute(*command, **options):
     return done.stdout
 
 
-def build_and_run(folder, source, target, emulated_cpu=None):
-    """Link `source` with everything exported to `folder`, run it there, and return what it prints."""
+def build(folder, source, target, emulated_cpu=None):
+    """Link `source` with everything exported to `folder`, and return the command that runs it."""
     compiler, libraries, emulator = ["cc"], ["-lm", "-pthread"], []
-    environment = os.environ | {"TILEWRIGHT_NUM_THREADS": "3"}
     architecture = "aarch64" if target.startswith("aarch64") else "x86_64"
     if target == "opencl":
         need(Path("/usr/include/CL/cl.h").exists(), "the OpenCL headers are not installed (ocl-icd-opencl-dev)")
@@ -38,8 +37,17 @@ def build_and_run(folder, source, target, emulated_cpu=None):
             compiler = [f"{architecture}-linux-gnu-gcc"]
         libraries.append("-static")
         emulator = [tool(f"qemu-{architecture}"), "-cpu", emulated_cpu or "max"]
-        environment["EMULATED"] = "1"
     exported = [path for path in Path(folder).iterdir() if path.suffix in (".o", ".c") and path != source]
     includes = [f"-I{folder}", f"-I{SOURCES}"]
     execute(tool(*compiler), "-std=c99", *STRICT, *includes, source, *exported, *libraries, "-o", folder / "program")
-    return execute(*emulator, folder / "program", cwd=folder, env=environment)
+    return [*emulator, folder / "program"]
+
+
+def environment_of(emulated):
+    return os.environ | {"TILEWRIGHT_NUM_THREADS": "3"} | ({"EMULATED": "1"} if emulated else {})
+
+
+def build_and_run(folder, source, target, emulated_cpu=None):
+    """What the program prints, when run in `folder`."""
+    command = build(folder, source, target, emulated_cpu)
+    return execute(*command, cwd=folder, env=environment_of(len(command) > 1))

@@ -13,6 +13,7 @@ import numpy as np
 import tilewright as tw
 from tests.fuzz.arrays import Guarded, random_values
 from tests.fuzz.checks import may_skip_checks
+from tests.fuzz.emulated import Emulated
 from tests.fuzz.pipelines import random_pipeline
 from tests.fuzz.programs import random_op
 from tests.fuzz.schedules import directive_schedule, sketch_schedule
@@ -26,6 +27,7 @@ from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
 from tilewright.dsl.stages import stages_as_written
+from tilewright.runtime.cpus import why_not_runnable
 from tilewright.runtime.kernel import prepare
 from tilewright.runtime.memory import overlaps_itself
 from tilewright.runtime.target_names import resolve_target
@@ -166,6 +168,15 @@ def _updated_inputs(program):
     return {starts.index(source): number for number, source in enumerate(program.inputs) if source in starts}
 
 
+def _ready(kernel, case):
+    if isinstance(case.hardware, CpuTarget) and why_not_runnable(case.hardware):
+        return Emulated(kernel, case.target)
+    if case.seed % 4 == 0 and case.hardware is resolve_target(case.target):
+        kernel = pickle.loads(pickle.dumps(kernel))
+    prepare(kernel)
+    return kernel
+
+
 def check(case, on_compiled=lambda: None):
     """Raises unless the kernel agrees with the evaluator. Returns the directives used, and whether both failed."""
     program, inputs = traced(case)
@@ -184,10 +195,8 @@ def check(case, on_compiled=lambda: None):
         if expected is None and not isinstance(error, ScheduleError):  # constants are checked when compiling
             raise Invalid(str(error)) from None
         raise
-    if case.seed % 4 == 0 and case.hardware is resolve_target(case.target):
-        with scaled_down(case):
-            kernel = pickle.loads(pickle.dumps(kernel))
-    prepare(kernel)
+    with scaled_down(case):
+        kernel = _ready(kernel, case)
     on_compiled()
     rng = np.random.default_rng(case.seed)
     for at_end in (True, False):

@@ -10,11 +10,12 @@ import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
+from tests.c_programs import FOREIGN, tool
 from tests.fuzz.case import Case, Invalid, check, compiled, draw_op, draw_schedule, traced
 from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.seeded import seeded
-from tests.support import need
 from tilewright.compiler import compile_program
+from tilewright.runtime.cpus import why_not_runnable
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.directives import Winograd
 
@@ -22,13 +23,16 @@ from tilewright.schedules.directives import Winograd
 @pytest.mark.parametrize(
     ("name", "count"),
     [("cpu", 40), ("x86-64-v2", 8), ("opencl", 4)]
-    + [pytest.param(*each, marks=pytest.mark.slow) for each in [("cpu", 400), ("x86-64-v3", 80), ("opencl", 40)]],
+    + [
+        pytest.param(*each, marks=pytest.mark.slow)
+        for each in [("cpu", 400), ("x86-64-v3", 80), ("opencl", 40), (FOREIGN, 20)]
+    ],
 )
 def test_random_programs(name, count, request):
     if name == "opencl":
         request.getfixturevalue("opencl")
-    else:
-        need(resolve_target(name).features <= resolve_target("cpu").features, f"this CPU cannot run {name}")
+    elif why_not_runnable(resolve_target(name)):
+        tool("qemu-aarch64" if name == "aarch64" else "qemu-x86_64")
 
     @seeded(count)
     @given(st.randoms(use_true_random=False))
