@@ -133,6 +133,10 @@ class Schedule:
         """Leave out the terms that a mask of -inf on positions makes neutral."""
         return self._add("skip_masked", enabled)
 
+    def inline_lookups(self, enabled: bool = True) -> Schedule:
+        """Let consumers that look up only a few elements of the stage compute those themselves."""
+        return self._add("inline_lookups", enabled)
+
     def dot_product(self, axis: str) -> Schedule:
         """Take several terms of an integer sum of products at a time, along `axis`."""
         return self._add("dot_product", axis)

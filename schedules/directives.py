@@ -166,6 +166,13 @@ class SkipMasked(Directive):
 
 
 @dataclass(frozen=True)
+class InlineLookups(Directive):
+    """Consumers that look up only a few elements of the stage compute those themselves."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
 class Partition(Directive):
     loop: str
 
@@ -233,6 +240,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "hoist_reductions": HoistReductions,
     "narrow_weights": NarrowWeights,
     "skip_masked": SkipMasked,
+    "inline_lookups": InlineLookups,
     "dot_product": DotProduct,
     "partition": Partition,
     "prefetch": Prefetch,

@@ -81,11 +81,12 @@ def _compiled(task: Task, symbolic: bool, inputs: Sequence[Array], threads: int)
 def measure(task: Task, threads: int, effort: Effort) -> dict[str, Any]:
     inputs = [aligned(tensor) for tensor in task.tensors if isinstance(tensor, np.ndarray)]
     kernel, out, compile_seconds = _compiled(task, task.is_symbolic, inputs, threads)
-    want = np.array(np.asarray((task.truth or next(iter(task.peers.values())))()))
+    peers = task.peers() if callable(task.peers) else task.peers
+    want = np.array(np.asarray((task.truth or next(iter(peers.values())))()))
     if not _is_close(out, want, task.tolerance):
         raise AssertionError("the kernel's result differs from its peer's")
-    wrong = [name for name, run in task.peers.items() if not _is_close(run(), want, task.tolerance)]
-    runs = {("peer", name): run for name, run in task.peers.items() if name not in wrong}
+    wrong = [name for name, run in peers.items() if not _is_close(run(), want, task.tolerance)]
+    runs = {("peer", name): run for name, run in peers.items() if name not in wrong}
     runs[OURS, ""] = functools.partial(kernel, *inputs, out=out)
     if task.letters and not task.is_symbolic:
         symbolic, got, _ = _compiled(task, True, inputs, threads)

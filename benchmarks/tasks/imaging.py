@@ -31,7 +31,7 @@ def _bytes(*shape: int) -> Array:
 
 
 def _task(threads: int, op: tw.Op, image: Array, shape: tuple[int, ...], *tables: Array) -> Task:
-    peers = in_halide(threads, getattr(halide, op.__name__), [image, *tables], shape)
+    peers = functools.partial(in_halide, threads, getattr(halide, op.__name__), [image, *tables], shape)
     tolerance, letters = 1e-4 if image.dtype.kind == "f" else 0, "HW".rjust(image.ndim, ".")
     return Task(op, [image, *map(tw.const, tables)], peers, tolerance=tolerance, letters=[letters])
 
@@ -89,7 +89,7 @@ def lanczos(threads: int) -> Task:
     image, shape = aligned(np.ascontiguousarray(_bytes(3, *SIZE).transpose(1, 2, 0))), (614, 1024, 3)
     tables = [*_lanczos_taps(HEIGHT, shape[0]), *_lanczos_taps(WIDTH, shape[1])]
     algorithm = functools.partial(halide.lanczos, down=tables[1].shape[1], across=tables[3].shape[1])
-    peers = in_halide(threads, algorithm, [image.reshape(HEIGHT, -1), *tables], shape)
+    peers = functools.partial(in_halide, threads, algorithm, [image.reshape(HEIGHT, -1), *tables], shape)
     return Task(ops.lanczos, [image, *map(tw.const, tables)], peers, tolerance=1, letters=["HW."])
 
 

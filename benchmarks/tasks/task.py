@@ -19,7 +19,8 @@ class Task:
 
     op: tw.Op
     tensors: Sequence[Any]  # arrays, or tw.const
-    peers: Mapping[str, Run]  # each returns its result; the first one's is taken as right, unless there is `truth`
+    # Each returns its result; the first one's is taken as right, unless there is `truth`. Slow ones are made on demand.
+    peers: Mapping[str, Run] | Callable[[], Mapping[str, Run]]
     attributes: Mapping[str, Any] = field(default_factory=dict)
     tolerance: float = 1e-4  # for floats, of the largest magnitude; for integers, absolute
     truth: Run | None = None

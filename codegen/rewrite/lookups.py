@@ -5,6 +5,8 @@ scaled[k, i] = x[k, i] * 2;  out[i] = scaled[choice[i], i]    becomes    out[i] 
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilewright.dsl.dtypes import INT64
 from tilewright.dsl.editing import simplify_stage, swap_reads
 from tilewright.dsl.expr import Array, Read, call, can_fail, const, reductions, substitute, transform, walk
@@ -20,18 +22,21 @@ def inline_lookups(graph: Graph) -> Graph:
     """Consumers come first, so that a chain of stages can follow the same lookup."""
     later: list[Stage] = []
     looked_up: set[Array] = set()
+    recorded: set[str] = set()
+    asked = graph.rewrites
     for stage in reversed(graph.stages):
         changed, is_needed = [stage], True
-        is_free = not graph.is_kept(stage) and stage.name not in graph.rewrites.mentioned
-        if stage.array in looked_up and isinstance(stage, Gather) and is_free:
+        is_free = not graph.is_kept(stage) and stage.name not in asked.mentioned
+        if stage.array in looked_up and isinstance(stage, Gather) and (is_free or stage.name in asked.looked_up):
             users = [user for user in later if stage.array in user.producers]
             chosen = [user for user in users if _pays(stage, user, stays=len(users) > 1)]
             inlined = {user: simplify_stage(_inlined(stage, user), graph.facts) for user in chosen}
             later = [inlined.get(user, user) for user in later]
-            changed, is_needed = [stage, *inlined.values()], not chosen or chosen != users
+            changed, is_needed = [stage, *inlined.values()], not chosen or chosen != users or not is_free
+            recorded |= {stage.name} if chosen and is_needed else set()
         looked_up.update(read.array for each in changed for read in each.reads if read.static is None)
         later += [stage] if is_needed else []
-    return graph.with_stages(reversed(later))
+    return replace(graph.with_stages(reversed(later)), rewrites=asked._replace(looked_up=frozenset(recorded)))
 
 
 def _pays(producer: Gather, consumer: Stage, stays: bool) -> bool:

@@ -55,12 +55,14 @@ def _is_gpu(device: cl.Device) -> bool:
 
 
 def flaw_of(device: cl.Device) -> str | None:
-    """What OpenCL allows a device, but would make results wrong or kernels fail to build."""
+    """What would make results wrong, or kernels fail to build."""
     needed = cl.device_fp_config.INF_NAN | cl.device_fp_config.ROUND_TO_NEAREST
     if device.single_fp_config & needed != needed:
         return "lacks NaN, infinity or rounding to nearest"
     if device.profile == "EMBEDDED_PROFILE" and "cles_khr_int64" not in device.extensions.split():
         return "lacks the 64-bit integers that sizes and positions need"
+    if is_pocl(device) and "x86_64" in device.version and device.version.endswith("-generic"):
+        return "is a PoCL that is older than this CPU, and compiles nothing for it (a system's own package may do)"
     return None if device.endian_little else "is big-endian"
 
 

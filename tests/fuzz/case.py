@@ -21,6 +21,7 @@ from tests.fuzz.windows import windowed_op, winograd_schedule
 from tilewright.codegen import pipeline
 from tilewright.codegen.in_place import copied_input
 from tilewright.codegen.lower import accumulation, storage
+from tilewright.codegen.printing import print_stages
 from tilewright.compiler import compile_program, graph_of
 from tilewright.declare import program_of
 from tilewright.dsl.errors import ScheduleError
@@ -177,6 +178,13 @@ def _ready(kernel, case):
     return kernel
 
 
+def _check_dump(case, program, kernel):
+    """The tuner, and a user who edits a dumped schedule, start from the stages that the default schedule had."""
+    dumped = parse_schedules(kernel.source("schedule"))[0].stages
+    again = print_stages(graph_of(program, case.hardware, dumped, case.precision))
+    assert again == print_stages(graph_of(program, case.hardware, {}, case.precision)), "its dump gives other stages"
+
+
 def check(case, on_compiled=lambda: None):
     """Raises unless the kernel agrees with the evaluator. Returns the directives used, and whether both failed."""
     program, inputs = traced(case)
@@ -196,6 +204,8 @@ def check(case, on_compiled=lambda: None):
             raise Invalid(str(error)) from None
         raise
     with scaled_down(case):
+        if not directives:
+            _check_dump(case, program, kernel)
         kernel = _ready(kernel, case)
     on_compiled()
     rng = np.random.default_rng(case.seed)

@@ -53,6 +53,8 @@ def directive_schedule(random, program, target):
             kept[stage.name] += tuple(random.sample([d.FuseReductions(), d.HoistReductions()], random.randrange(3)))
         if reductions(*stage.expressions) and random.randrange(2):
             kept[stage.name] += (d.NarrowWeights(),)
+        if any(read.static is None and read.array is stage.array for each in stages for read in each.reads):
+            kept[stage.name] += (d.InlineLookups(),) * random.randrange(2)
     for stage in graph_of(program, target, kept).stages:
         if stage.name in kept and Analysis(stage).factors and stage.reduction.dtype == "int32" and random.randrange(4):
             asked = {stage.name: (*kept[stage.name], d.DotProduct(random.choice(stage.reduce_axes).var.name))}

@@ -153,7 +153,12 @@ def test_output_that_a_good_candidate_left_does_not_cover_for_the_next(dtype):
     from tests.tuning.faulty_worker import SkipsLastOutput
 
     program = program_of(window_sum, tw.spec(14, dtype))
-    exam = Exam(program, Problem(program, "exact", {}, {"x": np.arange(14, dtype=dtype)}, ()), None)
+    exam = Exam(
+        program,
+        Problem(program, "exact", {}, {"x": np.arange(14, dtype=dtype)}, ()),
+        None,
+        lambda: compile_program(program, CPU, {}, "test"),
+    )
     good = compile_program(program, CPU, {}, "test")
     assert exam.mistake(good) is None
     assert "instead of 25" in exam.mistake(SkipsLastOutput(artifact_of(good)))
@@ -170,7 +175,9 @@ def test_output_that_a_good_candidate_left_does_not_cover_for_the_next(dtype):
 def test_made_up_indices_are_varied_and_ones_that_the_op_accepts(op, attributes):
     shape = "n", 3, 3, 3
     program = program_of(getattr(tw.ops, op), tw.spec(shape), tw.spec(shape, "int32"), **attributes)
-    exam = Exam(program, Problem(program, "exact", {"n": 2}, {}, ()), None)
+    exam = Exam(
+        program, Problem(program, "exact", {"n": 2}, {}, ()), None, lambda: compile_program(program, CPU, {}, "test")
+    )
     assert exam.mistake(compile_program(program, CPU, {}, "test")) is None
     assert not np.array_equal(*exam._inputs[1])
 

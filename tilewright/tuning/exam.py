@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -80,18 +81,17 @@ def _poison(want: HostArray) -> HostArray:
 
 
 def _inputs_and_markers(
-    program: Program, stages: Sequence[Stage], problem: Problem, folder: Path | None
+    program: Program, stages: Sequence[Stage], problem: Problem, folder: Path | None, usual: Callable[[], Kernel]
 ) -> tuple[list[HostArray], Sequence[Marker]]:
     if work_of(stages, problem.sizes) > MOST_WORK:
         boxes = Boxes(program, stages, problem.sizes, problem.precision)
 
         def attempt(inputs: list[HostArray]) -> tuple[list[HostArray], list[SamplingMarker]]:
+            if any(can_fail(*each.expressions) for each in stages):  # a sample would pass over most checks
+                usual()(*inputs, sizes=problem.sizes or None)
             return inputs, [SamplingMarker(output, boxes, inputs) for output in program.outputs]
 
-        inputs, markers = _accepted(program, stages, problem, attempt)
-        # Without a sample, nothing has shown that the op accepts these inputs.
-        if all(marker.has_sample for marker in markers) or not any(can_fail(*each.expressions) for each in stages):
-            return inputs, markers
+        return _accepted(program, stages, problem, attempt)
     arrays = _shared(program, stages, problem, folder) if folder else _solve(program, stages, problem)
     first, count = len(program.inputs), len(program.outputs)
     known = zip(program.outputs, arrays[first : first + count], arrays[first + count :], strict=True)
@@ -99,10 +99,17 @@ def _inputs_and_markers(
 
 
 class Exam:
-    def __init__(self, program: Program, problem: Problem, folder: Path | None, stages: Sequence[Stage] = ()) -> None:
-        """`stages` are those of a part of an op, whose interface is `program`."""
+    def __init__(
+        self,
+        program: Program,
+        problem: Problem,
+        folder: Path | None,
+        usual: Callable[[], Kernel],
+        stages: Sequence[Stage] = (),
+    ) -> None:
+        """`usual` gives the default kernel. `stages` are those of a part of an op, whose interface is `program`."""
         stages = stages or stages_as_written(program.outputs)
-        inputs, self._markers = _inputs_and_markers(program, stages, problem, folder)
+        inputs, self._markers = _inputs_and_markers(program, stages, problem, folder, functools.cache(usual))
         self._inputs: list[Any] = [aligned_copy(array) for array in inputs]
         self._sizes = problem.sizes
         sizes = [marker.accepted.nbytes + 2 * _GUARD_BYTES for marker in self._markers]

@@ -16,7 +16,7 @@ from tilewright.runtime.memory import HostArray
 from tilewright.tuning.boxes import Box, Boxes, slices
 
 BOX_WORK = 2e6
-MOST_WORK = 5e7  # about a second
+MOST_WORK = 2.5e7  # about a second at most
 _DISPUTES = 4  # elements that are looked into, for each result
 _ROUNDINGS = (
     64  # of the largest element; results that are closer than this are not disputed, if nothing better is known

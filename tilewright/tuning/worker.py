@@ -84,7 +84,8 @@ class Worker:
         problem = self._problems[key]
         folder = self._folder and self._folder / f"{key}-{problem.roots.index(stage) if stage else 'all'}"
         subject = self._subjects[key, stage]
-        return Exam(subject.program, problem, folder, subject.part.stages if subject.part else ())
+        usual = functools.partial(subject.build, self._target, {}, cache=True)
+        return Exam(subject.program, problem, folder, usual, subject.part.stages if subject.part else ())
 
     def start(self, parcel: Parcel, job: Job) -> None:
         if parcel.content and parcel.key not in self._problems:

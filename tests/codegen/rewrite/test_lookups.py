@@ -31,3 +31,20 @@ def test_a_table_that_is_read_often_is_stored():
 def test_a_schedule_that_speaks_of_the_table_keeps_it():
     kernel = tw.compile(choose, X, CHOICE, schedule=tw.Schedule().prefetch("scaled", at="i"))
     assert "stage scaled" in kernel.source("axes")
+
+
+@tw.op
+def choose_and_add_up(x, choice):
+    scaled = tw.compute(x.shape, lambda k, i: (x[k, i] * 3 + 1) * x[k, i] - 5 ^ x[k, i], name="scaled")
+    sums = tw.compute((7, 40), lambda k, i: tw.sum(lambda r: scaled[k + r, i], 2), name="sums")
+    return sums, tw.compute(choice.shape, lambda i: scaled[tw.clip(choice[i], 0, 7), i] + x[0, i], name="chosen")
+
+
+def test_a_lookup_into_a_stage_that_stays_is_recorded(tmp_path):
+    kernel = tw.compile(choose_and_add_up, X, CHOICE)
+    assert "inline_lookups" in kernel.source("schedule")
+    (tmp_path / "dumped.toml").write_text(kernel.source("schedule"))
+    again = tw.compile(choose_and_add_up, X, CHOICE, schedule=tmp_path / "dumped.toml")
+    assert again.source("loops") == kernel.source("loops")
+    for got, want in zip(again(X, CHOICE), choose_and_add_up.reference(X, CHOICE), strict=True):
+        assert_same(got, want)

@@ -118,6 +118,7 @@ def test_rounding_up_never_takes_an_allocation_past_the_limit():
         ({"endian_little": False}, "big-endian"),
         ({"single_fp_config": cl.device_fp_config.INF_NAN}, "to nearest"),
         ({"extensions": "cl_khr_int64_base_atomics"}, "64-bit integers"),
+        ({"platform": SimpleNamespace(name="Portable Computing Language"), "version": "x86_64-gnu-generic"}, "older"),
     ],
 )
 def test_a_device_that_would_compute_otherwise_is_refused(changes, message):

@@ -88,4 +88,6 @@ def test_the_tuner_accepts_another_tile_for_one_stage_of_a_network():
     part = isolate(graph_of(program, target, {}, "fast"), stage.name, names)
     alone, directives = interface_of(part, program), sketch.directives({**sketch.default, "tile_0": 6})
     kernel = Kernel(build(Work(alone, target, directives, "fast", graph=part), "test"))
-    assert Exam(alone, Problem(program, "fast", {}, {}, names), None, part.stages).mistake(kernel) is None
+    assert (
+        Exam(alone, Problem(program, "fast", {}, {}, names), None, lambda: kernel, part.stages).mistake(kernel) is None
+    )
