@@ -55,10 +55,15 @@ def _scalars(offsets: Type) -> list[str]:
         f"%whole = shufflevector {offsets} %offsets, {offsets} zeroinitializer, {whole.of('i32')} <{picks}>",
         f"%words = bitcast {whole} %whole to {words}",
     ]
+    for word in range(-(-offsets.lanes // per_word)):
+        # Where LLVM 22 knows some bits of a word, its x86 back end can drop the mask below. This hides them for free.
+        lines += [
+            f"%known{word} = extractelement {words} %words, i32 {word}",
+            f'%word{word} = call i64 asm "", "=r,0"(i64 %known{word}) nounwind willreturn memory(none)',
+        ]
     for lane in lanes:
         lines += [
-            f"%word{lane} = extractelement {words} %words, i32 {lane // per_word}",
-            f"%shifted{lane} = lshr i64 %word{lane}, {lane % per_word * bits}",
+            f"%shifted{lane} = lshr i64 %word{lane // per_word}, {lane % per_word * bits}",
             f"%offset{lane} = and i64 %shifted{lane}, {2**bits - 1}",
         ]
     return lines

@@ -59,7 +59,7 @@ def link_parts(
     distinct = {part.symbol: part for part in parts}
     clock = len(signature.inputs) + len(signature.outputs) + len(memory.constants)
     steps, front = _steps(calls, signature.sizes, used, clock, target), _front(signature, target, None)
-    text = module_text(target, *[part.code for part in distinct.values()], steps) + _FRONT + _text_of(front)
+    text = _with_front(module_text(target, *[part.code for part in distinct.values()], steps), front)
     objects = {symbol: part.object_code for symbol, part in distinct.items()}
     objects[_STEPS[0]] = compile_ir(with_external(module_text(target, steps, _declared(distinct)), _STEPS), target)
     shared = used + _largest([part.shared_scratch for part in parts])
@@ -74,7 +74,7 @@ def with_copied_views(artifact: Artifact) -> Artifact:
     assert isinstance(code, CpuCode) and isinstance(code.llvm_ir, str)
     shared = code.shared_scratch + sum(map(_room_for, signature.inputs + signature.outputs), ZERO)
     front = _front(signature, code.target, len(artifact.constants))
-    text, compiled = code.llvm_ir.rpartition(_FRONT)[0] + _FRONT + _text_of(front), _compile_front(front, code.target)
+    text, compiled = _with_front(code.llvm_ir.rpartition(_FRONT)[0], front), _compile_front(front, code.target)
     return replace(
         artifact, code=replace(code, strided=True, object_code=compiled, shared_scratch=shared, llvm_ir=text)
     )
@@ -107,8 +107,9 @@ def _declared(symbols: Iterable[str]) -> Code:
     return Code((), tuple(f"declare i32 @{symbol}(ptr)" for symbol in symbols))
 
 
-def _text_of(code: Code) -> str:
-    return "\n\n".join([*code.definitions, *code.declarations]) + "\n"
+def _with_front(text: str, front: Code) -> str:
+    missing = [each for each in front.declarations if each not in text]
+    return text + _FRONT + "\n\n".join([*front.definitions, *missing]) + "\n"
 
 
 def _compile_front(front: Code, target: CpuTarget) -> bytes:

@@ -72,6 +72,21 @@ def found(title, body, tensors, *stages, **rest):
 
 FOUND = [
     found(
+        "a gather whose offsets have known bits",
+        "return tw.compute((17, 2), lambda i, j: x.get((i - 1, 0, (j % -3 - i) % 4), 0))",
+        [(18, 9, 4)],
+        """out = [{ fuse = ["i", "i_phase"], into = "f" }, { split = "f", by = 2, into = ["a", "b"], tail = "peel" },
+                  { pack = "x", layout = ["a"] }]""",
+    ),
+    found(
+        "views of a linked kernel whose stages and entry point use one intrinsic",
+        """n = tw.size("n")
+        return tw.scatter((tw.maximum(n - 1, 0), 5), (n, 2), lambda p, q: (p, 2), lambda p, q: x[q, p])""",
+        [(2, "n")],
+        sizes={"n": 3},
+        seed=904,
+    ),
+    found(
         "a masked lane at the address of an active one",
         """copy = tw.compute((33,), lambda k: x[k], name="copy")
         return tw.compute((31,), lambda i: copy[i])""",
