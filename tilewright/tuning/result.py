@@ -69,7 +69,7 @@ class Result:
             "trials": task.counts.total(),
             "trials_by_status": dict(task.counts),
             "budget_needed": task.enough,
-            "trials_resumed": sum(unit.resumed for unit in task.units),
+            "trials_resumed": sum(unit.resumed for unit in task.searches),
         }
 
 

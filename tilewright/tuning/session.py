@@ -105,6 +105,7 @@ class Session:
         best = [*task.qualified, *task.finalists]
         # Stages that were tuned apart are compiled together for the play-off, which leaves that kernel in the cache.
         compiles = sum(each.outcome.kernel is None for each in best) + compiles_after if best else 1
+        compiles += 2 if task.best_variant else 0
         runs = 14 * sum(each.outcome.seconds for each in [*task.incumbents, *best])
         slowest = max([task.compile_seconds, *[each.outcome.compile_seconds for each in best]])
         return max(self._play_off_seconds, runs) + 0.15 + slowest * compiles
@@ -119,7 +120,7 @@ class Session:
             self._progress.note(f"resuming after {resumed} stored trials")
 
     def _units(self) -> Iterator[tuple[Task, Unit]]:
-        return ((task, unit) for task in self._tasks for unit in task.units)
+        return ((task, unit) for task in self._tasks for unit in task.searches)
 
     def _phase(self, next_errand: Callable[[], _Errand | None], end: Callable[[], float]) -> None:
         """Keep the stations busy until the errands or the time run out, or until Ctrl-C."""
@@ -183,7 +184,8 @@ class Session:
         if self._postponed:
             return self._trial_errand(*self._postponed.pop())
         for task, unit in sorted(self._units(), key=self._urgency(), reverse=True):
-            candidate = None if unit.exhausted else unit.search.propose(hurry=left < _HURRY_SECONDS)
+            hurry = left < _HURRY_SECONDS or unit is task.rewrites  # so few variants need no model
+            candidate = None if unit.exhausted else unit.search.propose(hurry=hurry)
             if candidate:
                 return self._trial_errand(task, unit, candidate)
             unit.exhausted = True
@@ -252,7 +254,7 @@ class Session:
 
     def _record(self, task: Task, unit: Unit, candidate: Candidate, outcome: Outcome) -> None:
         unit.record(candidate.pick, replace(outcome, kernel=None))
-        if unit.stage is None:
+        if unit.stage is None and unit is not task.rewrites:
             task.keep(Trial(candidate.directives, {unit.name: candidate.pick}, outcome))
 
     def _finish_trial(self, task: Task, unit: Unit, candidate: Candidate, outcome: Outcome) -> None:

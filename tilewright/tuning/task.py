@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.compiler import compiler_digest, tunable
+from tilewright.compiler import compiler_digest, graph_of
 from tilewright.dsl import fingerprint
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.stages import Stage
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.targets import Target
 from tilewright.schedules import lookup
+from tilewright.schedules.default import survey
 from tilewright.schedules.directives import Directive, StageDirectives
 from tilewright.schedules.file import Entry, Match, Pick, read_schedules
 from tilewright.schedules.matching import Fit
@@ -30,6 +31,7 @@ from tilewright.tuning.cost_model import credible_best
 from tilewright.tuning.measure import typical_sizes
 from tilewright.tuning.problem import Job, Outcome, Parcel, Problem, Yardstick, pack_problem
 from tilewright.tuning.search import Search
+from tilewright.tuning.variants import Variants
 
 TRIAL_SECONDS = 0.25  # at most, for a candidate that keeps up with the best
 _SLOW_COMPILE = 8  # times the usual
@@ -40,6 +42,7 @@ _NEIGHBOURS = 3
 _FINALISTS, _QUALIFIED = 4, 2
 _TRIALS_PER_HEAT = 30
 _TRIALS_TO_LEARN = 10
+_REWRITES_SHARE = 0.2
 _STAGE_GAIN = 0.97  # a stage that was timed alone leaves its starting point only for a gain that is more than noise
 
 
@@ -150,10 +153,15 @@ class Task:
         self.output = output or lookup.tuned_path(program.name, target)
         self.match = lookup.match_of(program, target, precision)
         sizes = typical_sizes(program.sizes, workload.sizes)
-        roots = tunable(program, target, precision, sizes)
+        graph = replace(graph_of(program, target, {}, precision), typical=sizes)
+        roots = survey(graph, target, {})
         arrays = {name: x for name, x in workload.examples.items() if isinstance(x, np.ndarray)}
         self.problem = Problem(program, precision, sizes, arrays, tuple(stage.name for stage, _ in roots))
         self.units = self._units(roots, list(self._neighbours(output)), seed)
+        self._variants = Variants(self.problem, target, graph)
+        usual = self.merged({unit.name: unit.search.default for unit in self.units})
+        self.rewrites = Unit(None, {"": []}, Search(self._variants.sketches(usual)), 0.0)
+        self.rewrites.search.claim(self.rewrites.search.default)  # it is timed beside each of the others
         self.unmeasured = list(self._rivals(schedule, output, roots))
         self.incumbents: list[Trial] = []
         # The best of a thousand trials is mostly the luckiest, so the best of each stretch have to win a heat as well.
@@ -200,6 +208,10 @@ class Task:
                 stages = replay(each.entry, roots, trust_names=each.fit is not Fit.RENAMED)
             yield Trial(stages, picks, Outcome("timeout"), each.origin, each.was_asked_for and not picks)
 
+    @property
+    def searches(self) -> list[Unit]:
+        return [*self.units, self.rewrites]
+
     @cached_property
     def parcel(self) -> Parcel:
         content = pack_problem(self.problem)
@@ -231,7 +243,9 @@ class Task:
                 units[name].profiled, pending = (units[name].profiled or 0.0) + pending, 0.0
 
     def seconds_of(self, unit: Unit) -> float | None:
-        """What the unit now takes of a call, if anything is known."""
+        """What the unit now takes of a call, if anything is known. The search of rewrites has a fixed share."""
+        if unit is self.rewrites:
+            return _REWRITES_SHARE * min((each.outcome.seconds for each in self.incumbents), default=0.0)
         if unit.best == math.inf:
             return unit.profiled
         if unit.profiled is None:
@@ -277,8 +291,21 @@ class Task:
         else:
             picks = {unit.name: self._best_pick(unit) for unit in self.units}
             found = [Trial(self.merged(picks), picks, Outcome("ok"))]
+        if variant := self.best_variant:
+            picks = {unit.name: self._best_pick(unit) for unit in self.units}
+            plain, tuned = (self._variants.directives(variant, each) for each in ({}, picks))
+            found += [Trial(each, {}, Outcome("ok")) for each in [plain, tuned != plain and tuned] if each]
         had = [rival.directives for rival in (*self.incumbents, *self.unmeasured)]
         return [trial for trial in found if trial.directives not in had]
+
+    @property
+    def best_variant(self) -> str | None:
+        """The choice of rewrites that beat the usual one, if any did."""
+        unit = self.rewrites
+        wins = [
+            (each.seconds, pick.sketch) for pick, each in unit.trials if each.seconds < _STAGE_GAIN * (unit.pace or 0)
+        ]
+        return min(wins)[1] if wins else None
 
     def _best_pick(self, unit: Unit) -> Pick:
         start = self.fallback.picks.get(unit.name, unit.search.default)
@@ -289,7 +316,7 @@ class Task:
     @property
     def counts(self) -> Counter[str]:
         """This run's trials, by status."""
-        return Counter(outcome.status for unit in self.units for _, outcome in unit.trials[unit.resumed :])
+        return Counter(outcome.status for unit in self.searches for _, outcome in unit.trials[unit.resumed :])
 
     def start_seconds(self, unit: Unit) -> float:
         """The time that a unit, which has had a successful trial, started from."""
