@@ -50,7 +50,7 @@ def _on_threads(call: Call, threads: int) -> Any:
     return kernel
 
 
-def _scratch_bytes(kernel: Any) -> int:
+def scratch_bytes(kernel: Any) -> int:
     code = artifact_of(kernel).code
     assert isinstance(code, CpuCode)
     return code.shared_scratch.offset + thread_count() * code.worker_scratch.offset
@@ -87,8 +87,8 @@ def _of_row(row: Row, effort: Effort) -> dict[str, Any]:
         "symbolic_over_fixed": seconds["symbolic"] / seconds["fixed"],
         "two_thread_gain": seconds["one"] / seconds["two"] if "one" in seconds else None,
         "tenfold_time": seconds["tenfold"] / seconds["fixed"],
-        "scratch_bytes": _scratch_bytes(call.compile()),
-        "tenfold_scratch_bytes": _scratch_bytes(large_kernel),
+        "scratch_bytes": scratch_bytes(call.compile()),
+        "tenfold_scratch_bytes": scratch_bytes(large_kernel),
     }
 
 

@@ -38,6 +38,23 @@ def compile_copy(shape, schedule=None):
     return tw.compile(copy, tw.spec(shape, "float32"), schedule=schedule)
 
 
+def deepened(value):
+    while True:
+        value = value * 3 + 1
+
+
+def compile_scan(shape, change=lambda value: value, schedule=None):
+    def running(x):
+        return tw.scan(shape, lambda prev, *at: change(prev[at[:-1]] + x[0]))
+
+    return tw.compile(tw.op(running), ROW, schedule=schedule)
+
+
+@tw.op
+def deep_combiner(x):
+    return tw.compute(1, lambda i: tw.reduce(lambda r: x[r], 40, combine=lambda a, b: deepened(a + b), init=0))
+
+
 @pytest.mark.parametrize(
     ("action", "message"),
     [
@@ -49,8 +66,16 @@ def compile_copy(shape, schedule=None):
         (lambda: compile_copy((10**9,), tw.Schedule().unroll("i0")), f"limit of {limits.MAX_UNROLLED_STATEMENTS}"),
         (lambda: compile_copy((10**9,), tw.Schedule().vectorize("i0")), f"limit of {limits.MAX_VECTOR_LANES}"),
         (lambda: compile_copy((99, 99), tw.Schedule().unroll("i0").unroll("i1")), "9801 at once"),
+        (lambda: compile_scan((1,) * (limits.MAX_RANK + 1)), str(limits.MAX_RANK)),
+        (lambda: compile_scan((2**40, 2**40)), "elements"),
+        (lambda: compile_scan((4,), deepened), "nested over"),
+        (lambda: compile_scan((10**9,), schedule=tw.Schedule().unroll("i0")), "1000000000 at once"),
+        (lambda: tw.compile(deep_combiner, ROW), "nested over"),
     ],
-    ids=["rank", "extent", "elements", "stages", "depth", "unroll", "lanes", "unroll twice"],
+    ids=[
+        *["rank", "extent", "elements", "stages", "depth", "unroll", "lanes", "unroll twice"],
+        *["scan rank", "scan elements", "scan depth", "scan unroll", "combiner depth"],
+    ],
 )
 def test_past_a_limit_the_refusal_is_short_and_early(action, message):
     def refused():
