@@ -20,6 +20,7 @@ from tilewright.runtime.profiling import Profile, summarise
 
 # Whole numbers may be indices. They are drawn below each of these limits in turn, until the op accepts them.
 INTEGER_LIMITS = (None, 4, 1)
+LONG_CALL_SECONDS = 0.05
 _ENOUGH_SECONDS = 0.02  # of samples, after which one more is no longer cheap
 _TURN_SECONDS = 0.003
 LEAST_ROUNDS = 3
@@ -89,8 +90,9 @@ class Stopwatch:
         return tuple(zip([step.stage for step in timeline.artifact.steps or ()], timeline.seconds, strict=True))
 
     def samples(self, seconds: float) -> list[float]:
-        """As many as fit into `seconds`. Always several: the first finds the threads asleep, and any may be held up."""
-        end, found = time.perf_counter() + seconds, [self.sample(), self.sample()]
+        """As many as fit into `seconds`. Short calls get several: the first finds the threads asleep."""
+        end, found = time.perf_counter() + seconds, [self.sample()]
+        found += [self.sample()] if found[0] < LONG_CALL_SECONDS else []
         while time.perf_counter() < end or len(found) < 6 and len(found) * min(found) < _ENOUGH_SECONDS:
             found.append(self.sample())
         return found

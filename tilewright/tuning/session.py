@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tilewright.dsl.errors import Error
 from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning.cost_model import load_libraries
+from tilewright.tuning.measure import LONG_CALL_SECONDS
 from tilewright.tuning.problem import FAULTS, Job, Outcome
 from tilewright.tuning.progress import Progress
 from tilewright.tuning.reproducer import write_reproducer
@@ -102,11 +103,16 @@ class Session:
 
     def _reserve(self, task: Task, compiles_after: int) -> float:
         """The seconds that `task` needs once the search is over."""
-        best = [*task.qualified, *task.finalists]
+        best = task.contenders
         # Stages that were tuned apart are compiled together for the play-off, which leaves that kernel in the cache.
-        compiles = sum(each.outcome.kernel is None for each in best) + compiles_after if best else 1
+        compiles = (
+            sum(each.outcome.kernel is None for each in best) + compiles_after
+            if task.units and task.units[0].stage is None
+            else 1
+        )
         compiles += 2 if task.best_variant else 0
-        runs = 14 * sum(each.outcome.seconds for each in [*task.incumbents, *best])
+        calls = [each.outcome.seconds for each in [*task.incumbents, *best]]
+        runs = sum(seconds * (14 if seconds < LONG_CALL_SECONDS else 7) for seconds in calls)
         slowest = max([task.compile_seconds, *[each.outcome.compile_seconds for each in best]])
         return max(self._play_off_seconds, runs) + 0.15 + slowest * compiles
 

@@ -42,6 +42,7 @@ _NEIGHBOURS = 3
 _FINALISTS, _QUALIFIED = 4, 2
 _TRIALS_PER_HEAT = 30
 _TRIALS_TO_LEARN = 10
+_TRAILING = 1.2
 _REWRITES_SHARE = 0.2
 _STAGE_GAIN = 0.97  # a stage that was timed alone leaves its starting point only for a gain that is more than noise
 
@@ -284,10 +285,20 @@ class Task:
             self.qualified = qualified
             self.finalists = [each for each in self.finalists if each not in entrants]
 
+    @property
+    def contenders(self) -> list[Trial]:
+        """The best trials of the whole op, less those that trail by more than noise. Timing them again takes long."""
+        best = [*self.qualified, *self.finalists]
+        # Only times that were scaled alike can be compared, and a heat times its entrants afresh.
+        least = min((each.outcome.seconds for each in self.finalists), default=math.inf)
+        had = [rival.directives for rival in self.incumbents]
+        hopeful = [each for each in best if each in self.qualified or each.outcome.seconds < _TRAILING * least]
+        return [each for each in hopeful if each.directives not in had]
+
     def challengers(self) -> list[Trial]:
         """What goes into the play-off against the incumbents."""
         if self.units and self.units[0].stage is None:
-            found = [*self.qualified, *self.finalists]
+            found = self.contenders
         else:
             picks = {unit.name: self._best_pick(unit) for unit in self.units}
             found = [Trial(self.merged(picks), picks, Outcome("ok"))]
