@@ -17,14 +17,21 @@ _ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGALRM  # those whose h
 
 @contextlib.contextmanager
 def exclusive() -> Iterator[None]:
-    """Signals are handled at the end: llvmlite would lose an exception in a `__del__`, or turn it into another.
+    """Signals wait, since llvmlite would lose an exception in a `__del__`, or turn it into another.
 
     As a decorator it also covers the `__del__` of the function's locals.
     """
+    with _LOCK, uninterrupted():
+        yield
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Signals that arrive meanwhile are handled at the end."""
     arrived: dict[int, FrameType | None] = {}
     handlers = {}
     try:
-        with _LOCK, contextlib.ExitStack() as restore:
+        with contextlib.ExitStack() as restore:
             for number in _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ():
                 if callable(handler := signal.getsignal(number)):
                     handlers[number] = handler

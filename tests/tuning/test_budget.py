@@ -1,6 +1,7 @@
 """Where the budget goes, and what is said when it was too small."""
 
 import logging
+import signal
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from tilewright import ops
 from tilewright.codegen.pipeline import Work, run_passes
 from tilewright.declare import program_of
 from tilewright.runtime.target_names import resolve_target
+from tilewright.schedules.directives import Inline
 from tilewright.tuning.problem import Job, Outcome
-from tilewright.tuning.task import Task, Workload
+from tilewright.tuning.store import Store
+from tilewright.tuning.task import Task, Unit, Workload
 from tilewright.tuning.worker import Worker
 
 
@@ -69,3 +72,30 @@ def test_few_draws_are_illegal():
             except tw.Error:
                 refused += 1
     assert drawn >= 10 and refused <= drawn / 10
+
+
+def test_a_candidate_may_take_in_a_producer_that_is_tuned_apart():
+    @tw.op
+    def two_sums(x, a, b):  # a rewrite makes a stage of one, and the op has no name for that
+        return tw.compute(
+            (64, 64),
+            lambda i, j: tw.sum(lambda k: x[i, k] * a[k, j], 256) * tw.sum(lambda k: x[i, k] * b[k, j], 128),
+        )
+
+    task = task_of(two_sums, tw.spec((64, 256)), tw.spec((256, 64)), tw.spec((128, 64)))
+    producer, consumer = task.units
+    directives = {**consumer.search.directives(consumer.search.default), producer.name: (Inline(),)}
+    worker = Worker("cpu", None)
+    worker.start(task.parcel, Job(consumer.stage, (directives,), 0.001))
+    worker.compile(), worker.check(), worker.time()
+    assert worker.finish()[0].status == "ok"
+
+
+def test_a_trial_that_ends_at_ctrl_c_is_counted(monkeypatch, tmp_path):
+    recorded, record = [], Unit.record
+    monkeypatch.setattr(Store, "add", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Unit, "record", lambda *trial: recorded.append(record(*trial)))
+    options = {"workers": 1, "output": tmp_path / "my.toml"}
+    with pytest.raises(KeyboardInterrupt):
+        tw.tune(ops.matmul, tw.spec((35, 17)), tw.spec((17, 40)), budget=60, options=options)
+    assert len(recorded) == 1

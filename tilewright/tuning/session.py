@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.dsl.errors import Error
+from tilewright.runtime.exclusive import uninterrupted
 from tilewright.schedules.directives import StageDirectives
 from tilewright.tuning.cost_model import load_libraries
 from tilewright.tuning.measure import LONG_CALL_SECONDS
@@ -136,9 +137,7 @@ class Session:
                 with Turn(self._tasks[0].target, alone=False, give_up=lambda: time.monotonic() > end()):
                     self._collect()
                     while self._idle and (errand := next_errand()):
-                        station = self._idle.pop()
-                        future = self._threads.submit(station.run, errand.task.parcel, errand.job)
-                        self._running[future] = station, errand, time.monotonic()
+                        self._send(errand)
                     self._progress.refresh()
                     if self._running and self._chores:
                         self._chores.pop()()
@@ -151,6 +150,12 @@ class Session:
         self._stop()
         self._collect()
 
+    @uninterrupted()
+    def _send(self, errand: _Errand) -> None:
+        station = self._idle.pop()
+        future = self._threads.submit(station.run, errand.task.parcel, errand.job)
+        self._running[future] = station, errand, time.monotonic()
+
     def _stop(self) -> None:
         while pending := [future for future in self._running if not future.done()]:
             for future in pending:
@@ -158,6 +163,7 @@ class Session:
             with contextlib.suppress(KeyboardInterrupt):
                 wait(pending, _TICK_SECONDS)
 
+    @uninterrupted()  # or a trial could be stored and not counted, or its station lost
     def _collect(self) -> None:
         for future in [future for future in self._running if future.done()]:
             station, errand, start = self._running.pop(future)

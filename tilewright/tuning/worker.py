@@ -57,7 +57,10 @@ class _Subject:
 
     def build(self, target: Target, directives: StageDirectives, cache: bool) -> Kernel:
         if self.part:
-            return Kernel(build(Work(self.program, target, directives, self.part.precision, graph=self.part), "tuner"))
+            # A candidate may take in a producer that is tuned apart. Here that is an input; the play-off has both.
+            fed = {array.name for array in self.part.inputs}
+            own = {name: listed for name, listed in directives.items() if name not in fed}
+            return Kernel(build(Work(self.program, target, own, self.part.precision, graph=self.part), "tuner"))
         return compile_program(self.program, target, directives, "tuner", self.problem.precision, cache)
 
 
