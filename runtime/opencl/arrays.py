@@ -97,6 +97,8 @@ class Allocator:
             cl.enqueue_copy(self.queue, sink, memory_of(array), wait_for=after, is_blocking=True)
             if sink is not host:
                 np.copyto(host, sink)
+        elif after:  # a call that gives host arrays leaves nothing running, which a later fork or exit could meet
+            cl.wait_for_events(after)
 
 
 def to_device(array: Any, target: str = "opencl") -> Any:

@@ -213,3 +213,11 @@ def test_binaries_are_cached_and_damaged_ones_rebuilt(monkeypatch, tmp_path):
     mirror("opencl")(data(6, 5))
     programs.build_program.cache_clear()
     assert len(stored) == 3
+
+
+def test_an_empty_host_result_still_waits_for_the_work_before_it():
+    empty = to_device(np.zeros(0, np.float32))
+    work = cl.UserEvent(empty.context)
+    threading.Timer(0.1, work.set_status, [cl.command_execution_status.COMPLETE]).start()
+    Allocator(empty.queue).download(empty, np.zeros(0, np.float32), [work])
+    assert work.command_execution_status == cl.command_execution_status.COMPLETE
