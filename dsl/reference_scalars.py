@@ -110,9 +110,9 @@ def _settle(result: Data, error: Data, args: Sequence[Value]) -> Data:
     if not is_float(result.dtype):
         return error
     may_overflow = np.abs(wide(result)) + error > float_limits(result.dtype).max
-    if not may_overflow.any() and np.isfinite(result).all():
+    incoming = functools.reduce(np.maximum, map(error_of, args))  # if unbounded, it may be a NaN, which tanh passes on
+    if not may_overflow.any() and np.isfinite(result).all() and not np.isinf(incoming).any():
         return error
-    incoming = functools.reduce(np.maximum, map(error_of, args))
     finite = functools.reduce(np.logical_and, [np.isfinite(arg.data) for arg in args])
     doubtful = np.where(np.isfinite(result), may_overflow & finite & (error > 0), finite & (incoming > 0))
     return np.where(doubtful | np.isinf(incoming), np.inf, np.where(np.isfinite(result), error, 0))

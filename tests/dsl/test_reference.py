@@ -122,3 +122,14 @@ def test_tolerances_are_zero_for_copies_and_unbounded_only_at_near_ties():
     peak = tw.op(lambda x: tw.compute(2, lambda i: tw.argmax(lambda j: x[i, j] / 7, over=2)))
     assert tolerances(program_of(peak, x), [x], {})[0].tolist() == [0, INF]
     assert tolerances(program_of(ops.multiply, x, x), [x, x], {})[0][0, 2] == 0
+
+
+def test_a_bounded_function_of_what_may_be_nan_is_unbounded():
+    @tw.op
+    def squashed(x, w):
+        return tw.compute(2, lambda i: tw.tanh(tw.sum(lambda k: x[i + k] * w[k], 3, where=lambda k: k < 2)))
+
+    x, w = np.float32([1, 2, 3, np.nan]), np.ones(3, np.float32)
+    program = program_of(squashed, x, w)
+    assert np.isinf(evaluate_with_tolerances(program, [x, w], {}, "fast")[1][0]).all()
+    assert (evaluate_with_tolerances(program, [x, w], {})[1][0] < 1e-5).all()

@@ -131,11 +131,13 @@ class Campaign:
 
     def report(self, worker, number, case, kind, details):
         attempts = 0 if kind == "no answer" else self.options.shrink // (4 if kind == "crash" else 1)
-        case = shrink(case, lambda smaller: worker.run(judge, smaller)[0] == kind, attempts)
         comment = "".join(f"# {line}\n" for line in details.splitlines())
-        with self.lock:
-            self.faults[kind] += 1
-            print(f"# Program {number}: {kind}\n{comment}{case.reproducer()}", flush=True)
+        try:
+            case = shrink(case, lambda smaller: worker.run(judge, smaller)[0] == kind, attempts)
+        finally:  # a bug in shrinking must not hide the fault
+            with self.lock:
+                self.faults[kind] += 1
+                print(f"# Program {number}: {kind}\n{comment}{case.reproducer()}", flush=True)
 
 
 def main():

@@ -54,12 +54,16 @@ def _stand_ins(node):
     return node.args[name == "where" :]
 
 
+def _names(tree):
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
 def _without_unused(case, function):
     needed, body = set(), []
     for statement in reversed(function.body):
-        if not isinstance(statement, ast.Assign) or statement.targets[0].id in needed:
+        if not isinstance(statement, ast.Assign) or _names(statement.targets[0]) & needed:
             body.insert(0, statement)
-            needed |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+            needed |= _names(statement)
     kept = [pair for pair in zip(function.args.args, case.tensors, strict=True) if pair[0].arg in needed]
     function.body, function.args.args = body, [parameter for parameter, _ in kept]
     return replace(case, source=ast.unparse(function) + "\n", tensors=[tensor for _, tensor in kept])
