@@ -99,6 +99,8 @@ class _Kernel(Writer):
                 kind = self.type_of(counter.dtype)
                 if self.target.nvidia_capability and nvidia.hides_start(statement):
                     first = nvidia.hidden(first, kind)
+                if not self.target.is_gpu:  # PoCL on LLVM 15 may restart the counter for the rest of a vectorised loop
+                    self.do("#pragma clang loop vectorize(disable)")
                 with self.braces(f"for ({kind} {name} = {first}; {name} < {last}; {name}++)"):
                     self.values[counter] = [name]
                     self._statements(body)

@@ -20,7 +20,7 @@ def dtype_of(formula, *dtypes):
 
 def test_promotion_is_numpys_without_unasked_float64():
     for a, b in itertools.product(DTYPES, DTYPES):
-        want = np.promote_types(a, b)
+        want = np.promote_types(DTYPES[a], DTYPES[b])
         want = np.float32 if want == np.float64 and "float64" not in (a, b) else want
         assert dtype_of(lambda i, x, y: x * y, a, b) == want, (a, b)
 

@@ -72,6 +72,15 @@ def found(title, body, tensors, *stages, **rest):
 
 FOUND = [
     found(
+        "a clamped counter in the rest of a loop that PoCL vectorised",
+        "return tw.compute((3, 2, x.shape[0] - 3), lambda k, i, j: x[tw.maximum(j - 1, 0) + 1])",
+        [(("n",), "uint16", False)],
+        "out = []",
+        sizes={"n": 300},
+        target="opencl",
+        seed=996,
+    ),
+    found(
         "a gather whose offsets have known bits",
         "return tw.compute((17, 2), lambda i, j: x.get((i - 1, 0, (j % -3 - i) % 4), 0))",
         [(18, 9, 4)],
