@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from tilewright.dsl.expr import OPEN
 from tilewright.dsl.names import Names
 from tilewright.dsl.stages import Graph, Stage
 from tilewright.runtime.targets import Target
@@ -17,15 +18,19 @@ class Recipe:
         self._loops, self._target = Loops.of(stage, graph.facts, {}), target
         self._directives: list[d.Directive] = []
         self._names = Names(self.order)
+        loaded = {axis.var for axis in stage.reduce_axes if axis.extent is OPEN}
+        self._endless = {read.array.name for read in stage.reads if read.variables & loaded}
 
     @property
     def order(self) -> list[str]:
         return [loop.name for loop in self._loops.order]
 
     def add(self, *directives: d.Directive) -> None:
+        """A copy is left out if the data decide how much of the tensor is read. The stage then reads it in place."""
         for directive in directives:
-            self._loops.apply(directive, self._target)
-            self._directives.append(directive)
+            if not (isinstance(directive, d.Pack) and directive.tensor in self._endless):
+                self._loops.apply(directive, self._target)
+                self._directives.append(directive)
 
     def finish(self) -> tuple[d.Directive, ...]:
         return tuple(self._directives)

@@ -29,3 +29,16 @@ def test_a_length_is_not_copied_inside_the_loop_that_it_ends():
     ]
     with pytest.raises(tw.Error, match="also reads it outside that loop"):
         tw.compile(counts, lengths, schedule=tw.Schedule().pack("lengths", at="k"))
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_product_whose_depth_is_loaded_has_a_default_schedule(constant):
+    @tw.op
+    def product(x, w, depth):
+        return tw.compute((64, 64), lambda i, j: tw.sum(lambda k: x.get((i, k), 0) * w.get((j, k), 0), depth[0]))
+
+    x, w = np.random.default_rng(0).integers(-3, 4, (2, 64, 64)).astype(np.float32)
+    depth = np.int32([37])
+    kernel = tw.compile(product, x, tw.const(w) if constant else w, depth)
+    assert "vectorize" in kernel.source("schedule")
+    np.testing.assert_array_equal(kernel(x, depth) if constant else kernel(x, w, depth), x[:, :37] @ w[:, :37].T)
