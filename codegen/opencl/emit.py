@@ -17,6 +17,10 @@ from tilewright.runtime.artifact import Launch, OpenClCode
 from tilewright.runtime.targets import OpenClTarget
 
 _NAME_BEFORE_SERIAL = re.compile(r"\b[a-z][a-z0-9_]*(?=_\d+\b)")
+# PoCL on LLVM 15 may restart the counter for the rest of a vectorised loop. Code for any device may come to run there.
+_POCL_GUARD = """#ifdef POCL_DEVICE_ADDRESS_BITS
+#define for _Pragma("clang loop vectorize(disable)") for
+#endif"""
 
 
 def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
@@ -39,6 +43,7 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
         images.update(place - module.first_constant for place, buffer in buffers.items() if buffer.memory == "image")
     body = "\n\n".join(kernels)
     preamble = [text for word, text in PREAMBLES.items() if re.search(rf"\b{word}\d*\b", body)]
+    preamble += [_POCL_GUARD] if "for (" in body else []
     source = "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *preamble, "", body, ""])
     return OpenClCode(target, source, tuple(launches), module.temporaries, frozenset(images))
 
@@ -99,8 +104,6 @@ class _Kernel(Writer):
                 kind = self.type_of(counter.dtype)
                 if self.target.nvidia_capability and nvidia.hides_start(statement):
                     first = nvidia.hidden(first, kind)
-                if not self.target.is_gpu:  # PoCL on LLVM 15 may restart the counter for the rest of a vectorised loop
-                    self.do("#pragma clang loop vectorize(disable)")
                 with self.braces(f"for ({kind} {name} = {first}; {name} < {last}; {name}++)"):
                     self.values[counter] = [name]
                     self._statements(body)

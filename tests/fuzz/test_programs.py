@@ -78,7 +78,7 @@ FOUND = [
         "out = []",
         sizes={"n": 300},
         target="opencl",
-        seed=996,
+        seed=997,
     ),
     found(
         "a gather whose offsets have known bits",
