@@ -91,7 +91,9 @@ def test_a_candidate_may_take_in_a_producer_that_is_tuned_apart():
     assert worker.finish()[0].status == "ok"
 
 
-def test_a_trial_that_ends_at_ctrl_c_is_counted(monkeypatch, tmp_path):
+def test_a_trial_that_ends_at_ctrl_c_is_counted(monkeypatch, request, tmp_path):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start out ignoring it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     recorded, record = [], Unit.record
     monkeypatch.setattr(Store, "add", lambda *_: signal.raise_signal(signal.SIGINT))
     monkeypatch.setattr(Unit, "record", lambda *trial: recorded.append(record(*trial)))
