@@ -15,6 +15,8 @@ as uint8. After `legalise`, a `Call` is one of:
     neg div abs sqrt floor ceil rint, and fma (a * b + c, fused where that is fast)
     exp expm1 log log1p tanh erf erfc sin cos atan2 rsqrt pow fmod    only those that the target's own library serves
     mma                    NVIDIA's mma.sync on a warp's fragments: 4 lanes of totals, then those of both operands
+    exchange               a float32 of the item whose number in the warp differs in the bits of the second operand
+    peak quick_exp         on NVIDIA's cards: `maximum` with either zero for a tie; exp to a few ulp, without denormals
     dot_u8s8 ...           int32 totals plus the dot product of two words: those of `dsl.dots` that the target has
     widen_s8 widen_u8      the two lowest bytes of an int32 as its two halves, on a CPU
     scale                  a * 2**b, for 16 lanes of float32 on AVX-512
@@ -60,6 +62,7 @@ class Buffer:
     memory: Memory
     position: Index
     spilled: bool = False  # private, but to be kept out of a GPU's registers
+    swizzle: int = 0  # local: the bytes of the rows within which pieces of 16 bytes change places
 
     @property
     def may_be_registers(self) -> bool:
@@ -172,6 +175,43 @@ class Barrier:
 
 
 @dataclass(frozen=True)
+class Instruction:
+    """One of NVIDIA's that run beside the work-items. `codegen.nest` describes them, and these are their parts:
+
+    fetch      places: target, source    values: exists    numbers: count
+    arrive     numbers: pending
+    publish
+    settle     places: totals            numbers: pending
+    """
+
+    op: Literal["fetch", "arrive", "publish", "settle"]
+    places: tuple[Address, ...] = ()
+    values: tuple[Expr, ...] = ()
+    numbers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Panel:
+    """As in `codegen.nest`, like the next two."""
+
+    corner: Address
+    step: int
+
+
+@dataclass(frozen=True)
+class Product:
+    totals: tuple[Address, ...]
+    left: Panel | Expr
+    right: Panel
+    adds: bool
+
+
+@dataclass(frozen=True)
+class Multiply:
+    products: tuple[Product, ...]
+
+
+@dataclass(frozen=True)
 class Allocate:
     """`buffer`, private or local, exists from here to the end of the enclosing block, with unspecified contents."""
 
@@ -197,7 +237,7 @@ class If:
     otherwise: Block = ()
 
 
-Statement: TypeAlias = Let | Load | Store | Prefetch | Check | Barrier | Allocate | For | If
+Statement: TypeAlias = Let | Load | Store | Prefetch | Check | Barrier | Instruction | Multiply | Allocate | For | If
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -241,6 +281,8 @@ class Module:
     first_constant: int = 0  # its position among the call's buffers
     constant_count: int = 0
     in_place: tuple[InPlace, ...] = ()
+    narrow_steps: tuple[Step, ...] = ()  # OpenCL: the same with 32-bit indices, for sizes that keep `reach` small
+    reach: tuple[Index, ...] = ()
 
 
 def statements(block: Block) -> Iterator[Statement]:
@@ -318,6 +360,13 @@ def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
         base, origin = change(old.base), old.origin and change(old.origin)
         return old if base is old.base and origin is old.origin else replace(old, base=base, origin=origin)
 
+    def panel(old: Panel) -> Panel:
+        return Panel(address(old.corner), old.step)
+
+    def product(old: Product) -> Product:
+        left = panel(old.left) if isinstance(old.left, Panel) else change(old.left)
+        return Product(tuple(map(address, old.totals)), left, panel(old.right), old.adds)
+
     def changed(statement: Statement) -> Statement:
         match statement:
             case Load(target, at, mask):
@@ -334,6 +383,10 @@ def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
                 return replace(statement, start=change(start), stop=change(stop), body=map_values(body, change))
             case If(cond, then, otherwise):
                 return If(change(cond), map_values(then, change), map_values(otherwise, change))
+            case Instruction(op, places, values, numbers):
+                return Instruction(op, tuple(map(address, places)), tuple(map(change, values)), numbers)
+            case Multiply(products):
+                return Multiply(tuple(map(product, products)))
             case Barrier() | Allocate():
                 return statement
         assert_never(statement)
@@ -343,6 +396,10 @@ def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
 
 def map_bodies(module: Module, change: Callable[[Block], Block]) -> Module:
     """A body that several steps share is changed once, and stays shared."""
-    bodies = {id(step.body): step.body for step in module.steps}
+    bodies = {id(step.body): step.body for step in module.steps + module.narrow_steps}
     changed = {key: change(body) for key, body in bodies.items()}
-    return replace(module, steps=tuple(replace(step, body=changed[id(step.body)]) for step in module.steps))
+    wide, narrow = (
+        tuple(replace(step, body=changed[id(step.body)]) for step in steps)
+        for steps in (module.steps, module.narrow_steps)
+    )
+    return replace(module, steps=wide, narrow_steps=narrow)

@@ -97,6 +97,11 @@ class _Printer:
                 self._line(f"{type(statement).__name__.lower()}({', '.join(parts)})")
 
     def _part(self, part: object) -> str:
+        if isinstance(part, tuple):  # of totals, the first and the last say enough
+            listed = [*map(self._part, part)]
+            return f"[{', '.join([listed[0], '...', listed[-1]] if len(part) > 4 else listed)}]"
+        if isinstance(part, ir.Product | ir.Panel):
+            return f"({', '.join(self._part(getattr(part, field.name)) for field in fields(part))})"
         if isinstance(part, ir.Address):
             return self._address(part, 1)
         return self._value(part) if isinstance(part, Expr) else str(part)

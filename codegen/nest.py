@@ -99,10 +99,73 @@ class Intrinsic:
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """Starts copying `count` aligned neighbours to local memory, or zeros unless `exists`. See `Arrive`."""
+
+    source: Read
+    target: Read
+    count: int
+    exists: Cond
+
+
+@dataclass(frozen=True)
+class Arrive:
+    """Closes a batch of this item's fetches, and waits until only the last `pending` batches are under way."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class Publish:
+    """After the next barrier, a `Multiply` sees what this item has written to local memory."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """An operand in a swizzled tile. Its rows hold terms or, with a `step` between blocks of them, columns."""
+
+    corner: Read
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class Product:
+    """One use of the target's `GroupUnit`. Without `adds`, what the totals held is ignored.
+
+    A left operand in registers that is float32 gets rounded to the dtype of the right one, or to tf32.
+    """
+
+    totals: tuple[Read, ...]
+    left: Panel | tuple[Expr, ...]
+    right: Panel
+    adds: bool = True
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """Starts a batch of products. Only further ones may touch their totals before a `Settle`."""
+
+    products: tuple[Product, ...]
+
+    @property
+    def totals(self) -> tuple[Read, ...]:
+        return tuple(dict.fromkeys(total for product in self.products for total in product.totals))
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Waits until only the last `pending` batches of products are under way."""
+
+    totals: tuple[Read, ...]
+    pending: int = 0
+
+
+@dataclass(frozen=True)
 class AsyncCopy:
     """Starts `target = source`, at each point of `loops` where `guard` holds. Only a `Wait` for it makes that so.
 
-    With `arrival`, an expression in `source`, that is what is stored instead.
+    With `arrival`, an expression in `source`, that is what is stored instead. `fetch` does the same for a whole run of
+    the last loop, if the hardware can.
     """
 
     loops: tuple[Loop, ...]
@@ -110,16 +173,21 @@ class AsyncCopy:
     source: Expr
     target: Read
     arrival: Expr | None = None
+    fetch: Fetch | None = None
 
 
 @dataclass(frozen=True)
 class Wait:
-    """Until this item's part of `copies` has arrived."""
+    """Until this item's part of `copies` has arrived, but for the last `pending` times that they were started."""
 
     copies: tuple[AsyncCopy, ...]
+    pending: int = 0
 
 
-Node: TypeAlias = Repeat | Let | When | Assign | Update | Declare | Hint | Barrier | Intrinsic | AsyncCopy | Wait
+Overlapped: TypeAlias = Fetch | Arrive | Publish | Multiply | Settle  # these run beside the work-items
+Node: TypeAlias = (
+    Repeat | Let | When | Assign | Update | Declare | Hint | Barrier | Intrinsic | AsyncCopy | Wait | Overlapped
+)
 Nest: TypeAlias = tuple[Node, ...]
 
 
@@ -168,7 +236,14 @@ def evaluated(node: Node) -> tuple[Expr, ...]:
             return tuple(value for issue in issues for values in (*issue.operands, issue.results) for value in values)
         case AsyncCopy():
             return node.guard, node.arrival or node.source, node.target
-        case Declare() | Barrier() | Wait():
+        case Fetch(source, target, _, exists):
+            return source, target, exists
+        case Multiply(products):
+            sides = [side for each in products for side in (each.left, each.right, each.totals)]
+            return tuple(value for side in sides for value in ((side.corner,) if isinstance(side, Panel) else side))
+        case Settle(totals):
+            return totals
+        case Declare() | Barrier() | Wait() | Arrive() | Publish():
             return ()
     assert_never(node)
 

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tilewright.codegen import ir
 from tilewright.codegen.gpu.sharing import cooperate
@@ -28,6 +28,7 @@ from tilewright.codegen.opencl.emit import emit_opencl
 from tilewright.codegen.parts.linking import Generated, link_parts
 from tilewright.codegen.printing import print_axes, print_bounds, print_nests, print_stages
 from tilewright.codegen.rewrite import (
+    chains,
     constants,
     dot_products,
     fusion,
@@ -44,6 +45,7 @@ from tilewright.codegen.rewrite import (
 from tilewright.codegen.step_notes import describe_steps
 from tilewright.codegen.verify import Malformed, verify_graph, verify_module, verify_nest, verify_plans
 from tilewright.dsl.editing import name_axes
+from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.limits import MAX_EXPRESSION_DEPTH
 from tilewright.dsl.stages import Graph, Precision
@@ -60,6 +62,8 @@ from tilewright.schedules.rewrites import rewrites_of
 from tilewright.schedules.scheduler import plan_graph
 from tilewright.schedules.winograd.directive import apply_winograd
 
+_Result = TypeVar("_Result")
+
 
 @dataclass(frozen=True)
 class Work:
@@ -71,6 +75,7 @@ class Work:
     precision: Precision = "exact"
     strided: bool = False
     graph: Graph = Graph((), (), (), Facts())
+    refused: default.Refused = frozenset()
     plans: Sequence[Plan] = ()
     nests: Sequence[Nest] = ()
     lowered: Lowered | None = None
@@ -96,6 +101,10 @@ def _rewrite(change: Callable[[Graph], Graph]) -> Callable[[Work], Work]:
     return lambda work: replace(work, graph=change(work.graph))
 
 
+def _fuse_chains(work: Work) -> Work:
+    return replace(work, graph=chains.fuse_chains(work.graph, work.target))
+
+
 def _skip_masked_terms(work: Work) -> Work:
     return replace(work, graph=masking.skip_masked_terms(work.graph, unasked=isinstance(work.target, CpuTarget)))
 
@@ -110,7 +119,7 @@ def _use_dot_products(work: Work) -> Work:
 
 def _choose_sketches(work: Work) -> Work:
     graph = replace(work.graph, dense=not work.strided)
-    return replace(work, graph=graph, directives=default.complete(graph, work.target, work.directives))
+    return replace(work, graph=graph, directives=default.complete(graph, work.target, work.directives, work.refused))
 
 
 def _winograd(work: Work) -> Work:
@@ -127,7 +136,7 @@ def _plan(work: Work) -> Work:
 
 
 def _build_nests(work: Work) -> Work:
-    return replace(work, nests=[build_nest(plan, work.target) for plan in work.plans])
+    return replace(work, nests=[build_nest(plan, work.target, work.precision == "tf32") for plan in work.plans])
 
 
 def _cooperate(work: Work) -> Work:
@@ -200,6 +209,7 @@ PASSES: dict[str, tuple[Callable[[Work], Work], Form]] = {
     "fold_into_scans": (_rewrite(scans.fold_into_scans), STAGES),
     "arrange_reductions": (_rewrite(hoisting.arrange_reductions), STAGES),
     "choose_reductions": (_rewrite(reductions.choose_reductions), STAGES),
+    "fuse_chains": (_fuse_chains, STAGES),
     "skip_masked_terms": (_skip_masked_terms, STAGES),
     "fold_scales": (_rewrite(scales.fold_scales), STAGES),
     "split_phases": (_rewrite(phases.split_phases), STAGES),
@@ -274,11 +284,27 @@ def _generate(work: Work, compiler: str | None) -> tuple[Generated, tuple[InPlac
     return Generated(built, lowered.constants, lowered.failures), module.in_place
 
 
+def _down_the_ladder(work: Work, finish: Callable[[Work], _Result]) -> _Result:
+    """`finish(work)`. Where a pass refuses what a sketch chose by default, the stage gets its next sketch."""
+    while True:
+        try:
+            return finish(work)
+        except ScheduleError as error:
+            graph = replace(work.graph, dense=not work.strided)
+            if (sketch := default.culprit(error.stage, graph, work.target, work.directives, work.refused)) is None:
+                raise
+            work = replace(work, refused=work.refused | {sketch})
+
+
 def build(work: Work, origin: str, compiler: str | None = None) -> Artifact:
     """The rest of the way, for `work` that has been rewritten. Stages without directives get the default schedule.
 
     With `compiler`, a digest of this one, stages that are compiled by themselves are cached.
     """
+    return _down_the_ladder(work, lambda work: _build(work, origin, compiler))
+
+
+def _build(work: Work, origin: str, compiler: str | None) -> Artifact:
     work = run_passes(work, after=_LAST_REWRITE, last=_LAST_NEST)
     (code, constants, failures), in_place = _generate(work, compiler)
     sources = {"axes": print_axes(work.graph), "bounds": BOUNDS.text(work), "loops": LOOPS.text(work)}
@@ -291,4 +317,4 @@ def build(work: Work, origin: str, compiler: str | None = None) -> Artifact:
 
 def print_ir(work: Work) -> str:
     """For `work` that has been rewritten."""
-    return IR.text(run_passes(work, after=_LAST_REWRITE, last="vectorise"))
+    return IR.text(_down_the_ladder(work, lambda work: run_passes(work, after=_LAST_REWRITE, last="vectorise")))

@@ -7,15 +7,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import assert_never
 
 from tilewright.codegen.nest import (
+    Arrive,
     Assign,
     AsyncCopy,
     Barrier,
     Declare,
+    Fetch,
     Hint,
     Intrinsic,
     Let,
+    Multiply,
     Nest,
+    Publish,
     Repeat,
+    Settle,
     Update,
     Wait,
     When,
@@ -156,6 +161,18 @@ def nest_lines(nest: Nest, spell: _Speller | None = None) -> Iterator[str]:
                 yield f"{issues[0].results[0].array.name} = {op}({', '.join(operands)})  # {len(issues)} times"
             case AsyncCopy():
                 yield from spell.before(f"start_copy({spell(node.source)}, to={spell(node.target)})")
+            case Fetch(source, target, count, exists):
+                condition = "" if exists is TRUE else f" if {spell(exists)} else 0"
+                yield from spell.before(f"fetch({spell(source)}{condition}, to={spell(target)}, count={count})")
+            case Arrive(pending):
+                yield f"wait_for_fetches(pending={pending})"
+            case Publish():
+                yield "publish()"
+            case Multiply(products):
+                operands = dict.fromkeys(read.array.name for read in reads(*evaluated(node)))
+                yield f"start_products({', '.join(operands)})  # {len(products)} of them"
+            case Settle(_, pending):
+                yield f"wait_for_products(pending={pending})"
             case Wait(copies):
                 yield f"wait({', '.join(copy.target.array.name for copy in copies)})"
             case _:

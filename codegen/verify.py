@@ -94,7 +94,7 @@ def verify_nest(place: str, nest: Nest, whole: Collection[Array], bound: Collect
 
 def verify_module(module: ir.Module) -> None:
     given = [*[temp for _, temp in module.sizes], *module.strides]
-    for step in module.steps:
+    for step in module.steps + module.narrow_steps:
         _verify_block(step.name, step.body, {*given, *((step.grid.group, step.grid.item) if step.grid else ())})
 
 

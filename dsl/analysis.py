@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.conditions import TRUE, Comparison, comparisons
 from tilewright.dsl.dots import DOTS
-from tilewright.dsl.dtypes import FLOAT16, FLOAT32, INT32, INT64, is_float
+from tilewright.dsl.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType, is_float, is_narrow_float
 from tilewright.dsl.expr import (
     Call,
     Cast,
@@ -295,18 +295,24 @@ class Analysis:
         return [part for node in walk(where) if isinstance(node, Cond) for part in comparisons(node)]
 
 
-def as_float16(value: Expr) -> Expr | None:
-    """The float16 expression that the float32 `value` merely widens, if there is one."""
+def narrowed(value: Expr, dtype: DType) -> Expr | None:
+    """The expression in `dtype`, a float of 16 bits, that the float32 `value` merely widens, if there is one."""
     match value:
         case _ if value.dtype != FLOAT32:
             return None
-        case Cast(narrow) if narrow.dtype == FLOAT16:
+        case Cast(narrow) if narrow.dtype == dtype:
             return narrow
         case Const() if value.value == 0:
-            return cast(value, FLOAT16)
-        case Select(cond, then, otherwise) if (first := as_float16(then)) and (second := as_float16(otherwise)):
+            return cast(value, dtype)
+        case Select(cond, then, other) if (first := narrowed(then, dtype)) and (second := narrowed(other, dtype)):
             return select(cond, first, second)
         case Read(Constant(data=data)):
             with np.errstate(over="ignore"):
-                return Cast(value, FLOAT16) if np.array_equal(data.astype(FLOAT16), data) else None
+                return Cast(value, dtype) if np.array_equal(data.astype(dtype), data) else None
     return None
+
+
+def narrowest_float(*values: Expr) -> DType:
+    """The dtype of which all the float32 `values` are widenings, or else float32."""
+    seen = [node.dtype for node in walk(*values) if is_narrow_float(node.dtype)]
+    return next((x for x in dict.fromkeys([*seen, FLOAT16]) if all(narrowed(v, x) for v in values)), FLOAT32)

@@ -242,6 +242,7 @@ class Rewrites(NamedTuple):
     narrow_weights: frozenset[str] = frozenset()  # products that unpack their weights as they go
     dot_products: Mapping[str, str] = {}  # the axis whose neighbouring terms share a word
     skipping_masked: frozenset[str] = frozenset()
+    chains: frozenset[str] = frozenset()  # products that have taken in their scores
     looked_up: frozenset[str] = frozenset()  # these stay stages, though some consumers compute what they look up
     placed: frozenset[str] = frozenset()  # these are computed inside the loops of another
     mentioned: frozenset[str] = frozenset()  # tensors that some stage is expected to read

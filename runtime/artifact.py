@@ -36,7 +36,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tilewright.dsl.errors import Error
-from tilewright.dsl.index import Cond, Index, Var
+from tilewright.dsl.index import Cond, Index, Var, evaluate_index
 from tilewright.dsl.spec import Spec
 from tilewright.dsl.tensors import Program
 from tilewright.runtime.targets import CpuTarget, OpenClTarget
@@ -45,6 +45,10 @@ ENTRY_POINT, TIMED_ENTRY_POINT = "tw_entry", "tw_timed"
 FRAME_VERSION = 2
 OLDEST_FRAME = 1  # that generated code still works with
 FLAG_BYTES = 16  # on a GPU: the number of a failed check as an int32, then at offset 8 its value
+# NVIDIA's OpenCL compiler refuses Hopper's own instructions, so each stands in a comment that starts with the mark.
+# To build such a source: define the macro, take the marks out of the PTX, set its target to sm_90a, and build that.
+HOPPER_MARK, HOPPER_MACRO = "//sm_90a", "TW_UNCOVERS_HOPPER"
+NARROW_LIMIT = 2**31 - 2**10  # leaves room for the lanes of an access
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,18 @@ class OpenClCode:
     launches: tuple[Launch, ...]
     temporaries: tuple[Index, ...]  # bytes
     images: frozenset[int] = frozenset()  # constants, by position, of shape (height, width, 4) passed as image2d_t
+    narrow_kernels: tuple[str, ...] = ()  # for each launch, the same with 32-bit indices, if sizes are symbolic
+    reach: tuple[Index, ...] = ()  # those serve the calls in which all of these are below NARROW_LIMIT
+
+    @property
+    def needs_hopper(self) -> bool:
+        return HOPPER_MARK in self.source
+
+    def kernels_for(self, sizes: Mapping[Var, int]) -> tuple[str, ...]:
+        """The name of each launch's kernel."""
+        if self.narrow_kernels and all(evaluate_index(bound, sizes) < NARROW_LIMIT for bound in self.reach):
+            return self.narrow_kernels
+        return tuple(launch.kernel for launch in self.launches)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,31 @@ class MatrixUnit:
 MMA_SYNC = MatrixUnit(8, 4, 64)  # NVIDIA's, from compute capability 8.0 on
 
 
+@dataclass(frozen=True)
+class GroupUnit:
+    """A matrix instruction of several warps, which runs beside them and reads local memory itself.
+
+    Each warp holds two rows for each row of its items, as with a `MatrixUnit`, by up to `most_columns`.
+    """
+
+    warps: int
+    item_rows: int
+    item_columns: int
+    most_columns: int
+    depth_bytes: int  # of each operand's row, for one instruction
+    widest_row_bytes: int  # of a swizzled tile
+
+    @property
+    def rows(self) -> int:
+        return 2 * self.item_rows * self.warps
+
+    @property
+    def items(self) -> int:
+        return self.warps * self.item_rows * self.item_columns
+
+
+WGMMA = GroupUnit(4, 8, 4, 256, 32, 128)  # NVIDIA's, on Hopper alone
+
 PMADDWD = {"dot_s16s16": 2, "dot_u8s7": 3}
 VNNI = {"dot_s16s16": 1, "dot_u8s8": 1}
 ARM_DOTPROD = {"dot_s8s8": 1, "dot_u8u8": 1}
@@ -36,7 +61,10 @@ class Capabilities:
     max_group_size: int = 0  # items that run together and share local memory; 0 for a pool of threads instead
     local_bytes: int = 0
     max_image_size: tuple[int, int] = (0, 0)
+    async_copies: bool = False  # from global to local memory, without passing through registers
+    warp_size: int = 0  # neighbouring items that can exchange registers
     matrix_unit: MatrixUnit | None = None
+    group_unit: GroupUnit | None = None
     # Those of `dsl.dots` that it has, each with the instructions that adding one to a total takes.
     dot_products: Mapping[str, int] = field(default_factory=dict)
 

@@ -95,6 +95,19 @@ class GpuCosts:
     matrix_product: float = 0.2  # on tensor cores, and what reading their rows and columns adds
     matrix_row_read: float = 0.3
     matrix_column_read: float = 0.6
+    # For products of several warps, in cycles of a compute unit, or in what it gets through in one.
+    cycles_per_second: float = 1.7e9
+    registers: int = 65536
+    group_product_bytes: int = 4096  # products, times the size of an operand
+    local_bytes: int = 128
+    cached_bytes: int = 40
+    stored_bytes: int = 24
+    register_copy: float = 0.06  # of one element
+    fused_copy: float = 2.5  # factor, where the taps have to be told apart for each element
+    load_latency: int = 900
+    step_gap: int = 250  # between the products of two steps, if the first have to finish
+    score_operations: int = 8  # that turn a dot of a chain into a weight
+    next_launch_seconds: float = 2.5e-6  # of a kernel that is already queued
     # Winograd's transforms, as multiples of the transformed tensor's bytes, where the other one is dense or is not.
     dense_transform: float = 2.0
     strided_transform: float = 4.0

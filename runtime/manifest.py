@@ -57,8 +57,10 @@ _OPENCL_KEYS = (
     "name family device driver is_gpu compute_units max_group_size local_bytes max_allocation_bytes has_fp64 "
     "max_image_size nvidia_capability"
 )
+_PROBED_KEYS = ("large_local_bytes", "has_async_copies", "has_wgmma")  # which earlier files lack
 FEATURES = frozenset(
     ["code:cpu", "cpu:parts", "code:opencl", "code:cuda", "opencl:images", "opencl:check_values", "call:in_place"]
+    + ["opencl:hopper"]
     + [f"frame:{version}" for version in range(1, FRAME_VERSION + 1)]
     + [f"node:{name}" for name in ("size", "sum", *_NODES)]
     + [f"dtype:{name}" for name in DTYPES]
@@ -153,10 +155,12 @@ class Encoder:
             }
         if code.images:
             self._needed("opencl", "images")
+        if code.needs_hopper:
+            self._needed("opencl", "hopper")
         return {
             "kind": self._needed("code", "cuda" if isinstance(code, CudaCode) else "opencl"),
             **({"ptx": self._compressed(code.ptx)} if isinstance(code, CudaCode) else {}),
-            "target": {key: getattr(code.target, key) for key in _OPENCL_KEYS.split()},
+            "target": {key: getattr(code.target, key) for key in (*_OPENCL_KEYS.split(), *_PROBED_KEYS)},
             "source": self._compressed(code.source),
             "launches": [
                 [launch.kernel, launch.buffers, launch.checks, self._node(launch.groups), launch.group_size]
@@ -164,6 +168,8 @@ class Encoder:
             ],
             "temporaries": [self._node(size) for size in code.temporaries],
             "images": sorted(code.images),
+            "narrow_kernels": code.narrow_kernels,
+            "reach": [self._node(bound) for bound in code.reach],
         }
 
     def _constant(self, data: HostArray) -> dict[str, Any]:
@@ -243,6 +249,7 @@ class Decoder:
                 {symbol: self._blobs[blob].tobytes() for symbol, blob in entry.get("parts", {}).items()},
             )
         kind = CudaTarget if entry["kind"] == "cuda" else OpenClTarget
+        target |= {key: entry["target"][key] for key in _PROBED_KEYS if key in entry["target"]}
         code = OpenClCode(
             kind(**target | {"max_image_size": tuple(target["max_image_size"])}),
             self._text(entry["source"]),
@@ -252,6 +259,8 @@ class Decoder:
             ),
             tuple(self._nodes[n] for n in entry["temporaries"]),
             frozenset(entry["images"]),
+            tuple(entry.get("narrow_kernels", ())),
+            tuple(self._nodes[n] for n in entry.get("reach", ())),
         )
         return CudaCode(**vars(code), ptx=self._text(entry["ptx"])) if kind is CudaTarget else code
 

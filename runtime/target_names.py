@@ -7,6 +7,7 @@ import functools
 
 from tilewright.dsl.errors import Error, suggest
 from tilewright.runtime.cpus import NAMED_CPUS, host_cpu
+from tilewright.runtime.probes import probed
 from tilewright.runtime.targets import Target
 
 
@@ -25,11 +26,11 @@ def _resolve(name: str) -> Target:
 
         device = find_device(detail)
         require_usable(device)
-        return describe_device(device)
+        return probed(describe_device(device))
     if kind == "cuda":
         from tilewright.runtime.cuda.driver import find_card
 
-        return find_card(detail)
+        return probed(find_card(detail))
     if name == "cpu":
         return host_cpu()
     spelled = kind.replace("_", "-").replace("arm64", "aarch64") + (f":{detail}" if detail else "")

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilewright.runtime.capabilities import ARM_DOTPROD, DP4A, MMA_SYNC, PMADDWD, VNNI, Capabilities
+from tilewright.runtime.capabilities import ARM_DOTPROD, DP4A, MMA_SYNC, PMADDWD, VNNI, WGMMA, Capabilities
 from tilewright.runtime.costs import AVX2, CPU_DEVICE, NVIDIA, OTHER_GPU, CpuCosts, GpuCosts
 
 CACHE_LINE = 64  # bytes
@@ -70,6 +70,10 @@ class OpenClTarget:
     has_fp64: bool
     max_image_size: tuple[int, int]  # width and height; zeros without image support
     nvidia_capability: int  # 90 for sm_90; 0 for other makers
+    # What no driver reports, so that `probes` has to try it.
+    large_local_bytes: int = 0
+    has_async_copies: bool = False
+    has_wgmma: bool = False
 
     @property
     def can(self) -> Capabilities:
@@ -78,9 +82,12 @@ class OpenClTarget:
             narrow_indices=True,
             free_predicates=True,
             max_group_size=self.max_group_size,
-            local_bytes=self.local_bytes,
+            local_bytes=max(self.local_bytes, self.large_local_bytes),
             max_image_size=self.max_image_size,
+            async_copies=self.has_async_copies,
+            warp_size=32 if self.nvidia_capability >= 80 else 0,
             matrix_unit=MMA_SYNC if self.nvidia_capability >= 80 else None,
+            group_unit=WGMMA if self.has_wgmma else None,
             dot_products=DP4A if self.nvidia_capability >= 61 else {},
         )
 

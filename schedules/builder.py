@@ -133,6 +133,10 @@ class Schedule:
         """Leave out the terms that a mask of -inf on positions makes neutral."""
         return self._add("skip_masked", enabled)
 
+    def fuse_chain(self, enabled: bool = True) -> Schedule:
+        """Take in the scores that a factor of this product is made from, and the reductions along their rows."""
+        return self._add("fuse_chain", enabled)
+
     def inline_lookups(self, enabled: bool = True) -> Schedule:
         """Let consumers that look up only a few elements of the stage compute those themselves."""
         return self._add("inline_lookups", enabled)
@@ -150,7 +154,7 @@ class Schedule:
         return self._add("prefetch", tensor, at=at, **options)
 
     def share(self, tensor: str, at: str, **options: Any) -> Schedule:
-        """Stage `tensor` in a work-group's local memory. Options: `layout`, `pad`, `double`."""
+        """Stage `tensor` in a work-group's local memory. Options: `layout`, `pad`, `double`, `buffers`."""
         return self._add("share", tensor, at=at, **options)
 
     def reduce_across(self, loop: str, **options: Any) -> Schedule:
@@ -158,8 +162,12 @@ class Schedule:
         return self._add("reduce_across", loop, **options)
 
     def tensor_cores(self, at: str, **options: Any) -> Schedule:
-        """Multiply the operands shared at `at` on NVIDIA's tensor cores."""
+        """Multiply the operands shared at `at` on NVIDIA's tensor cores. Option: `warps`."""
         return self._add("tensor_cores", at, **options)
+
+    def tile_chain(self, at: str, **options: Any) -> Schedule:
+        """Take a fused chain through a tile of its keys in each iteration of `at`. Option: `buffers`."""
+        return self._add("tile_chain", at, **options)
 
     def save(self, path: str | os.PathLike[str], op: Any = None) -> None:
         """Write the schedule as the entry for `op` (an op or its name), keeping the rest of the file."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import reads
@@ -15,6 +16,9 @@ from tilewright.schedules.patterns import Pattern
 from tilewright.schedules.rewrites import with_rewrites
 from tilewright.schedules.sketch import Choices, Sketch
 from tilewright.schedules.winograd.sketch import with_default_loops, with_winograd
+
+Refused: TypeAlias = frozenset[tuple[str, str]]  # stages, each with a sketch that a later pass would not take
+_PLAIN = "plain"
 
 
 def _keeping_narrow(directives: StageDirectives, pattern: Pattern) -> StageDirectives:
@@ -44,25 +48,25 @@ def _recording(sketch: Sketch, stage: Stage, graph: Graph) -> Sketch:
     return replace(sketch, directives=directives)
 
 
-def _ladder(stage: Stage, graph: Graph, target: Target) -> tuple[list[Sketch], StageDirectives]:
+def _ladder(stage: Stage, graph: Graph, target: Target, refused: Refused) -> tuple[list[Sketch], StageDirectives]:
     """The sketches from the best one whose default choices fit, and the directives of those."""
     found = cpu.sketches(stage, graph, target) if isinstance(target, CpuTarget) else gpu.sketches(stage, graph, target)
     sketches = [_recording(sketch, stage, graph) for sketch in with_winograd(found, stage, graph, target)]
     for best, sketch in enumerate(sketches):
-        if directives := sketch.directives(sketch.default):
+        if (stage.name, sketch.name) not in refused and (directives := sketch.directives(sketch.default)):
             return sketches[best:], directives
     plain = with_rewrites({stage.name: ()}, graph.rewrites)
-    return [Sketch("plain", {}, {}, found[-1].cost, lambda _: plain)], plain
+    return [Sketch(_PLAIN, {}, {}, found[-1].cost, lambda _: plain)], plain
 
 
 def _choose(
-    graph: Graph, target: Target, given: StageDirectives
+    graph: Graph, target: Target, given: StageDirectives, refused: Refused = frozenset()
 ) -> Iterator[tuple[Stage, list[Sketch], StageDirectives]]:
     graph = replace(graph, pinned=frozenset(given))
     taken = set(given)
     for stage in reversed(graph.stages):
         if stage.name not in taken:
-            sketches, directives = _ladder(stage, graph, target)
+            sketches, directives = _ladder(stage, graph, target, refused)
             taken.update(directives)
             yield stage, sketches, directives
 
@@ -72,10 +76,20 @@ def survey(graph: Graph, target: Target, given: StageDirectives) -> list[tuple[S
     return [(stage, sketches) for stage, sketches, _ in _choose(graph, target, given)][::-1]
 
 
-def complete(graph: Graph, target: Target, given: StageDirectives) -> StageDirectives:
+def complete(graph: Graph, target: Target, given: StageDirectives, refused: Refused = frozenset()) -> StageDirectives:
     given = with_default_loops(graph, target, given)
-    chosen = [directives for _, _, directives in _choose(graph, target, given)]
+    chosen = [directives for _, _, directives in _choose(graph, target, given, refused)]
     return {name: listed for directives in [*reversed(chosen), given] for name, listed in directives.items()}
+
+
+def culprit(
+    blamed: str | None, graph: Graph, target: Target, given: StageDirectives, refused: Refused
+) -> tuple[str, str] | None:
+    """The stage and the sketch that `complete` took the directives of `blamed` from, if there is a next one to try."""
+    for stage, sketches, directives in _choose(graph, target, with_default_loops(graph, target, given), refused):
+        if blamed in directives and (stage.name, sketches[0].name) not in refused and sketches[0].name != _PLAIN:
+            return stage.name, sketches[0].name
+    return None
 
 
 def plain_loops(graph: Graph, target: Target, stage: Stage, inside_another: bool) -> tuple[Directive, ...]:

@@ -166,6 +166,13 @@ class SkipMasked(Directive):
 
 
 @dataclass(frozen=True)
+class FuseChain(Directive):
+    """A sum of products takes in the scores that one factor is made from, and the reductions along their rows."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
 class InlineLookups(Directive):
     """Consumers that look up only a few elements of the stage compute those themselves."""
 
@@ -196,7 +203,7 @@ class Share(Directive):
     """In each iteration of `at`, the work-group copies what it will read of `tensor` into local memory.
 
     The copy has an axis per loop, those of `layout` innermost, and `pad` spare elements after each step of the first
-    of them. With `double`, the next copy is loaded while this one is used.
+    of them. With several `buffers`, the next copies are loaded while this one is used; `double` asks for two.
     """
 
     tensor: str
@@ -204,6 +211,11 @@ class Share(Directive):
     layout: tuple[str, ...] = ()
     pad: int = 0
     double: bool = False
+    buffers: int = 1
+
+    @property
+    def slots(self) -> int:
+        return 2 if self.double and self.buffers == 1 else self.buffers
 
 
 @dataclass(frozen=True)
@@ -215,9 +227,21 @@ class ReduceAcross(Directive):
 
 @dataclass(frozen=True)
 class TensorCores(Directive):
-    """Multiply the two operands that are shared at `at` on NVIDIA's tensor cores. Other devices ignore this."""
+    """Multiply the two operands that are shared at `at` on NVIDIA's tensor cores. Other devices ignore this.
+
+    With `warps = 4`, each four warps multiply together, if the card can do that.
+    """
 
     at: str
+    warps: int = 1
+
+
+@dataclass(frozen=True)
+class TileChain(Directive):
+    """In each iteration of `at`, the work-group takes a fused chain through a tile of its keys."""
+
+    at: str
+    buffers: int = 1
 
 
 DIRECTIVES: Mapping[str, type[Directive]] = {
@@ -240,6 +264,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "hoist_reductions": HoistReductions,
     "narrow_weights": NarrowWeights,
     "skip_masked": SkipMasked,
+    "fuse_chain": FuseChain,
     "inline_lookups": InlineLookups,
     "dot_product": DotProduct,
     "partition": Partition,
@@ -247,6 +272,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "share": Share,
     "reduce_across": ReduceAcross,
     "tensor_cores": TensorCores,
+    "tile_chain": TileChain,
 }
 
 StageDirectives: TypeAlias = Mapping[str, tuple[Directive, ...]]

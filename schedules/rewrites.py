@@ -18,6 +18,7 @@ SETTLING = (
     | d.DotProduct
     | d.NarrowWeights
     | d.SkipMasked
+    | d.FuseChain
     | d.InlineLookups
 )
 
@@ -36,6 +37,7 @@ def rewrites_of(directives: d.StageDirectives) -> Rewrites:
         narrow_weights=frozenset(name for name, each in every if each == d.NarrowWeights()),
         dot_products={name: each.axis for name, each in every if isinstance(each, d.DotProduct)},
         skipping_masked=frozenset(name for name, each in every if each == d.SkipMasked()),
+        chains=frozenset(name for name, each in every if each == d.FuseChain()),
         looked_up=frozenset(name for name, each in every if each == d.InlineLookups()),
         placed=frozenset(name for name, each in every if isinstance(each, d.ComputeAt)),
         mentioned=frozenset(each.tensor for _, each in every if isinstance(each, d.Pack | d.Prefetch | d.Share)),
@@ -57,6 +59,8 @@ def with_rewrites(directives: d.StageDirectives, chosen: Rewrites) -> d.StageDir
             rewrites.append(d.NarrowWeights())
         if name in chosen.skipping_masked:
             rewrites.append(d.SkipMasked())
+        if name in chosen.chains:
+            rewrites.append(d.FuseChain())
         if name in chosen.looked_up:
             rewrites.append(d.InlineLookups())
         if name in chosen.dot_products:

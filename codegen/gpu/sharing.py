@@ -1,51 +1,57 @@
-"""The `share` directive, as a rewrite of a finished nest. With one buffer and with two, an iteration becomes:
+"""The `share` directive, as a rewrite of a finished nest. With one buffer, an iteration becomes:
 
-    copy my part; wait for it; barrier             start copying my part
-    compute                                        compute the iteration before, from the other half
-    barrier                                        wait for my part; barrier
+    copy my part; wait for it; barrier
+    compute
+    barrier
 
-Computing one iteration late needs no look-ahead, so it works across any nest of guarded reduction loops.
+`ring` has the form with several.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
-from tilewright.codegen.gpu.tensor_cores import TensorProduct
-from tilewright.codegen.gpu.tiles import Tile, copy_of, copy_through_registers, lay_out
+from tilewright.codegen.gpu import group_products as group
+from tilewright.codegen.gpu.points import Point, point_of
+from tilewright.codegen.gpu.ring import MOST_BUFFERS, Ring, Steps
+from tilewright.codegen.gpu.tensor_cores import TensorProduct, needs_rounding
+from tilewright.codegen.gpu.tiles import Tile, check_local_memory, copy_of, expand_copies, guarded_operand, lay_out
 from tilewright.codegen.gpu.together import BARRIER, guard_reuse, keep_together, meets
 from tilewright.codegen.nest import (
     Assign,
     AsyncCopy,
     Declare,
-    Let,
     Nest,
     Node,
+    Publish,
     Repeat,
+    Settle,
     Update,
-    Wait,
     When,
-    nodes,
     with_bodies,
 )
-from tilewright.dsl.dtypes import INT32, INT64
 from tilewright.dsl.errors import ScheduleError, blame
-from tilewright.dsl.expr import Array, Read, call, cast, const, walk
+from tilewright.dsl.expr import Array, substitute, walk
 from tilewright.dsl.expr import replace as swap
-from tilewright.dsl.index import ZERO, Var, as_index, fresh_var, product
+from tilewright.dsl.index import Index, Var
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Scatter
+from tilewright.runtime.capabilities import WGMMA
 from tilewright.runtime.targets import Target
 from tilewright.schedules.directives import Share
-from tilewright.schedules.plan.arrays import Local, Packed, Shared
 from tilewright.schedules.plan.loops import Loop
-from tilewright.schedules.plan.packing import guarded_reads, loop_operands
+from tilewright.schedules.plan.packing import loop_operands
 from tilewright.schedules.plan.plans import Plan
 
 
 def cooperate(nest: Nest, plan: Plan, target: Target, tf32: bool) -> Nest:
     """`nest` with its shared operands, and every barrier where all items reach it."""
+    if plan.chain:  # it has placed its own barriers
+        with blame(plan.stage.name, plan.chain.where):
+            check_local_memory(nest, target)
+        return expand_copies(nest)
     by_loop: dict[Loop, list[tuple[Array, Share]]] = {}
     for array, loop, share in plan.shares:
         by_loop.setdefault(loop, []).append((array, share))
@@ -61,23 +67,8 @@ def cooperate(nest: Nest, plan: Plan, target: Target, tf32: bool) -> Nest:
         nest = keep_together(nest, items, frozenset(_lanes(plan)))
         for loop in sorted(by_loop, key=plan.loops.order.index, reverse=True):
             nest = _Sharing(plan, loop, by_loop[loop], target, tf32).apply(nest)
-        arrays = {node.array for node in nodes(nest) if isinstance(node, Declare) and isinstance(node.array, Shared)}
-        if varying := next((extent for array in arrays for extent in array.shape if extent.terms), None):
-            raise ScheduleError(
-                f"local memory needs a fixed size, and a tile has the extent {varying}: "
-                "move that loop outside the reduction loops, or split it"
-            )
-        needed = sum(product(array.shape).offset * array.dtype.itemsize for array in arrays)
-        if needed > target.can.local_bytes:
-            raise ScheduleError(
-                f"it needs {needed} bytes of local memory, and {target.name} has {target.can.local_bytes}: "
-                "use smaller tiles"
-            )
-    return guard_reuse(copy_through_registers(nest))
-
-
-def _guarded(operand: Expr) -> Expr:
-    return operand if isinstance(operand, Read) and isinstance(operand.array, Packed) else guarded_reads(operand)
+        check_local_memory(nest, target)
+    return guard_reuse(expand_copies(nest))
 
 
 def _lanes(plan: Plan) -> list[Var]:
@@ -112,59 +103,95 @@ class _Sharing:
 
     def __init__(self, plan: Plan, at: Loop, shares: Sequence[tuple[Array, Share]], target: Target, tf32: bool) -> None:
         order = plan.loops.order
-        self.at, self.loops = at, plan.loops
+        self.at, self.loops, self.can = at, plan.loops, target.can
         self.items = [loop for loop in order if loop.kind == "item"]
-        self.double = any(share.double for _, share in shares)
-        self.half, self.filling = fresh_var("half"), fresh_var("filling")  # which half is read, and which is written
+        self.ring = Ring(max(share.slots for _, share in shares))
         inner = order[order.index(at) + 1 :]
         self.product = None
+        self.lines: dict[Expr, group.Lines] = {}
         if plan.tensor_cores and plan.tensor_cores.at == at.name:
             with blame(plan.stage.name, plan.tensor_cores.where):
                 self.product = TensorProduct(plan, inner, self.items, tf32)
+                self.lines = self._lines(self.product, plan.tensor_cores.warps)
             self.product = self.product if target.can.matrix_unit else None
         self.tiles: dict[Expr, Tile] = {}
+        self.matrices: dict[Expr, group.Matrix] = {}
         # What is read only after the reduction needs no tile inside it.
         used = set(walk(plan.stage.reduction) if at.reduces and plan.stage.reduction else walk(*plan.stage.expressions))
         for array, share in shares:
             with blame(plan.stage.name, share.where):
                 self._check(plan, array, share)
                 for operand in [each for each in loop_operands(plan.stage, array) if each in used]:
-                    value = _guarded(self.product.stored(operand) if self.product else operand)
-                    half = self.half.index if self.double else ZERO
-                    self.tiles[operand] = lay_out(value, share, self.items + inner, plan.loops, half)
+                    value = guarded_operand(self.product.stored(operand) if self.product else operand)
+                    self.tiles[operand] = lay_out(value, share, self.items + inner, plan.loops, self.ring.reading)
+                    if self.product and operand in self.lines:
+                        self.matrices[operand] = self._matrix(share.tensor, value, self.lines[operand], self.product)
+                        self.tiles[operand] = self.matrices[operand].tile
+        if self.product and not self.tiles.keys() >= {self.product.left, self.product.right}:
+            raise ScheduleError("tensor cores read local memory: share both operands")
+
+    def _lines(self, product: TensorProduct, warps: int) -> dict[Expr, group.Lines]:
+        """For each factor, if several warps are to multiply together and can."""
+        if warps not in (1, WGMMA.warps):
+            raise ScheduleError(f"1 or {WGMMA.warps} warps multiply together, not {warps}")
+        if warps == 1:
+            return {}
+        rows = group.team_rows(WGMMA, self.items, product.held[0], product.left, product.right)
+        teams = [loop for loop in self.items[:-3] if loop.var in product.right.variables]
+        columns = group.Lines(teams, self.items[-1:], product.held[1], False)
+        return {product.left: rows, product.right: columns} if self.can.group_unit else {}
+
+    def _matrix(self, name: str, value: Expr, lines: group.Lines, product: TensorProduct) -> group.Matrix:
+        def element(point: Point, term: Index) -> Expr:
+            return substitute(value, point | point_of(product.depth, term))
+
+        ring, facts = self.ring, self.loops.inside
+        return group.lay_out_matrix(name, element, lines, product.terms, ring.buffers, ring.reading, facts, WGMMA)
 
     def _check(self, plan: Plan, array: Array, share: Share) -> None:
         order = plan.loops.order
         if any(loop.reduces for loop in order[: order.index(self.at)]) and not self.at.reduces:
             raise ScheduleError(f"inside a reduction, share at one of its loops, which {self.at.name!r} is not")
-        if share.double != self.double:
+        if not 1 <= share.slots <= MOST_BUFFERS:
+            raise ScheduleError(f"a shared tensor has from 1 to {MOST_BUFFERS} buffers, not {share.slots}")
+        if share.slots != self.ring.buffers:
             raise ScheduleError(
-                f"the operands shared at {self.at.name!r} use the same barriers: set `double` on all or none"
+                f"the operands shared at {self.at.name!r} use the same barriers: set `double` or `buffers` alike on all"
             )
-        if self.double and not (self.at.reduces and self.at.kind == "serial" and plan.stage.reduction):
-            raise ScheduleError(f"`double` needs a reduction loop that is not unrolled, which {self.at.name!r} is not")
+        if share.slots > 1 and not (self.at.reduces and self.at.kind == "serial" and plan.stage.reduction):
+            raise ScheduleError(
+                f"a second buffer needs a reduction loop that is not unrolled, which {self.at.name!r} is not"
+            )
         if isinstance(plan.stage, Scatter) or any(array in each.stage.arrays for each in plan.attached):
             raise ScheduleError(f"cannot share {array.name}: only whole tensors can be shared, and not by a scatter")
 
     def apply(self, nest: Nest) -> Nest:
-        half = self.filling.index if self.double else ZERO
-        copies = tuple(
-            copy_of(tile, self.items, self.loops, half, bool(self.product and self.product.rounds(tile)))
-            for tile in self.tiles.values()
-        )
         declared = tuple(Declare(tile.array) for tile in self.tiles.values())
-        if self.double:
-            return self._pipeline(nest, declared, copies)
+        if self.ring.buffers > 1:
+            return self._pipeline(nest, declared)
+        return _rewrite(nest, self.at.var, lambda x: (replace(x, body=(*declared, *self.ring.single(self._steps(x)))),))
 
-        def single(loop: Repeat) -> Nest:
-            return (replace(loop, body=(*declared, *copies, Wait(copies), BARRIER, *self._compute(loop))),)
+    def _copy(self, operand: Expr, rounded: bool) -> AsyncCopy:
+        tile, facts = self.tiles[operand], self.loops.inside
+        return copy_of(tile, self.items, facts, self.ring.filling, rounded, self.can.async_copies)
 
-        return _rewrite(nest, self.at.var, single)
-
-    def _compute(self, loop: Repeat) -> Nest:
-        if self.product:
-            return self.product.multiply(loop.body, self.tiles)
-        return _swap_values(loop.body[1:], {operand: tile.element for operand, tile in self.tiles.items()})
+    def _steps(self, loop: Repeat) -> Steps:
+        product = self.product
+        copies = {x: self._copy(x, bool(product) and needs_rounding(tile.value)) for x, tile in self.tiles.items()}
+        if product is None:
+            swaps = {operand: tile.element for operand, tile in self.tiles.items()}
+            return Steps(tuple(copies.values()), _swap_values(loop.body[1:], swaps))
+        if not self.matrices:
+            return Steps(tuple(copies.values()), product.multiply(loop.body, self.tiles))
+        left, right, total = self.matrices[product.left], self.matrices[product.right], product.total_in(loop.body)
+        # What is fetched cannot be rounded on the way, so it goes from local memory through the registers.
+        is_loaded = copies[product.left].arrival is not None and bool(self._copy(product.left, False).fetch)
+        if is_loaded:
+            copies[product.left] = self._copy(product.left, False)
+        fragments = group.loaded_fragments(WGMMA, left, self.items[-1]) if is_loaded else left
+        products = group.multiply(WGMMA, total, left.lines, fragments, right)
+        settle = Settle(products.totals, int(self.ring.buffers > 2 and not is_loaded))
+        return Steps(tuple(copies.values()), (products,), settle, (Publish(),))
 
     def _chain(self, node: Node) -> list[Repeat]:
         """The reduction loops from `node` down to ours, if they hold nothing else."""
@@ -176,41 +203,17 @@ class _Sharing:
         inner = self._chain(node.body[0])
         return [node, *inner] if inner and isinstance(node, Repeat) else inner
 
-    def _pipeline(self, nest: Nest, declared: Nest, copies: tuple[AsyncCopy, ...]) -> Nest:
+    def _pipeline(self, nest: Nest, declared: Nest) -> Nest:
         result: list[Node] = []
         for node in nest:
             if chain := self._chain(node):
-                result += [*declared, *self._overlap(node, chain, copies)]
+                before, body, after = self.ring.overlapped(chain, self._steps(chain[-1]))
+                loops = _rewrite((node,), self.at.var, partial(_with_body, body))
+                result += [*declared, *before, *loops, *after]
             else:
-                result.append(with_bodies(node, lambda body: self._pipeline(body, declared, copies)))
+                result.append(with_bodies(node, lambda body: self._pipeline(body, declared)))
         return tuple(result)
 
-    def _overlap(self, outermost: Node, chain: list[Repeat], copies: tuple[AsyncCopy, ...]) -> Nest:
-        """Registers remember which iteration was loaded last, and into which half."""
-        extents = {loop.var: loop.extent for loop in chain} | {self.half: as_index(2)}
-        kept = {
-            var: Local(f"last_{var.name}", (), INT64 if extent.terms or extent.offset >= 2**30 else INT32, True)
-            for var, extent in extents.items()
-        }
-        loaded, one = Local("loaded", (), INT32, True), const(1, INT32)
 
-        compute = self._compute(chain[-1])
-        for var, array in kept.items():
-            compute = (Let(var, extents[var], Read(array, ()), compute),)
-        late = When(call("eq", Read(loaded, ()), one), compute)
-        step: Nest = (
-            *copies,
-            late,
-            Wait(copies),
-            Assign(kept[self.half], (), cast(self.filling.index, INT32)),
-            *[Assign(kept[loop.var], (), cast(loop.var.index, kept[loop.var].dtype)) for loop in chain],
-            Assign(loaded, (), one),
-            BARRIER,
-        )
-        body = (Let(self.filling, extents[self.half], call("xor", Read(kept[self.half], ()), one), step),)
-        state = [*kept.values(), loaded]
-        start: Nest = (
-            *[Declare(array) for array in state],
-            *[Assign(array, (), const(0, array.dtype)) for array in state],
-        )
-        return (*start, *_rewrite((outermost,), self.at.var, lambda loop: (replace(loop, body=body),)), late)
+def _with_body(body: Nest, loop: Repeat) -> Nest:
+    return (replace(loop, body=body),)

@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.codegen.nest import Assign, Barrier, Declare, Intrinsic, Let, Nest, Node, Repeat, When, in_loops, nodes
+from tilewright.codegen.gpu.points import at_point, flat_index, points_of
+from tilewright.codegen.nest import (
+    Assign,
+    Barrier,
+    Declare,
+    Intrinsic,
+    Issue,
+    Let,
+    Nest,
+    Node,
+    Repeat,
+    Update,
+    When,
+    in_loops,
+    nodes,
+)
 from tilewright.dsl.conditions import TRUE, all_of, conjuncts, is_zero, less
+from tilewright.dsl.dtypes import FLOAT32
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Read, Reducer, row_major, select
-from tilewright.dsl.index import ZERO, Cond, Index, Var, as_index, product
+from tilewright.dsl.expr import Read, Reducer, const, select
+from tilewright.dsl.index import ZERO, Cond, Var, as_index, product
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.reducers import combine
-from tilewright.schedules.plan.arrays import Shared
+from tilewright.dsl.reducers import combine, merging
+from tilewright.schedules.plan.arrays import Local, Shared
 from tilewright.schedules.plan.loops import Loop
 
 BARRIER = Barrier()
 _FAN_IN = 16  # partial totals that an item combines between two barriers
-
-
-def flat_index(loops: Sequence[Loop]) -> Index:
-    """The number of an iteration of `loops`, counted in row-major order."""
-    return row_major([loop.axis for loop in loops])
 
 
 def combine_across(
@@ -31,13 +43,14 @@ def combine_across(
     tile: Sequence[Loop],
     lane: Loop,
     items: Sequence[Loop],
+    warp_size: int,
 ) -> Nest:
     """Afterwards each item's `totals` cover those of all iterations of `lane`, and are the same in all of them."""
     assert reducer.merge is not None
     others = [loop for loop in items if loop.var is not lane.var]
-    steps: list[Node] = []
-    count, position = lane.extent.offset, lane.var.index
-    first: Cond = TRUE  # one item speaks for those that already agree
+    near, steps = _combine_in_warps(totals, merging(reducer), parameters, tile, lane, items, warp_size)
+    count, position = lane.extent.offset // near, lane.var.index // near
+    first = is_zero(lane.var.index % near)  # one item speaks for those that already agree
     while count > 1:
         fan_in = count if count <= 2 * _FAN_IN else _FAN_IN
         shape = (product(loop.extent for loop in [*tile, *others]), as_index(count))
@@ -56,6 +69,34 @@ def combine_across(
         first = all_of([first, is_zero(position % fan_in)])
         count, position = -(-count // fan_in), position // fan_in
     return tuple(steps)
+
+
+def _combine_in_warps(
+    totals: Sequence[Read],
+    merger: Reducer,
+    parameters: Sequence[Expr],
+    tile: Sequence[Loop],
+    lane: Loop,
+    items: Sequence[Loop],
+    warp_size: int,
+) -> tuple[int, list[Node]]:
+    """How many neighbouring iterations of `lane` can combine their totals by exchanging registers, and how."""
+    place = flat_index(items)
+    apart, group_size = place.coefficient(lane.var), product(loop.extent for loop in items).offset
+    is_whole = warp_size and apart and group_size % warp_size == 0 == warp_size % apart
+    is_held = all(loop.kind in ("unroll", "vector") for loop in tile) and all(x.dtype == FLOAT32 for x in totals)
+    near = math.gcd(lane.extent.offset, warp_size // apart) if is_whole and is_held else 1
+    theirs = [Read(Local("theirs", total.array.shape, FLOAT32, True), total.indices) for total in totals]
+    steps: list[Node] = [Declare(each.array) for each in theirs if near > 1 and isinstance(each.array, Local)]
+    for bit in range(near.bit_length() - 1):
+        issues = [
+            Issue((at_point(other, point),), ((at_point(own, point),), (const(apart << bit, FLOAT32),)))
+            for point in points_of(tile)
+            for own, other in zip(totals, theirs, strict=True)
+        ]
+        take = Update(tuple(x.array for x in totals), totals[0].indices, (*theirs, *parameters), merger)
+        steps += [Intrinsic("exchange", tuple(issues)), *in_loops(tile, (take,))]
+    return near, steps
 
 
 def meets(nest: Nest) -> bool:

@@ -226,7 +226,8 @@ class Accesses:
         shared = [i if isinstance(i, Index) and i.variables.isdisjoint(lanes.tables) else ZERO for i in at]
         origin = _offset(storage, shared, facts) if lanes.count > 1 and not self.can.work_groups else ZERO
         known = _offset(storage, [index if isinstance(index, Index) else ZERO for index in at], facts) - origin
-        dtype = dtype or (INT32 if storage.dense and facts.interval(storage.buffer.size)[1] < 2**31 else INT64)
+        is_small = facts.interval(storage.buffer.size)[1] < 2**31 or self.speller.fits(storage.buffer.size, facts)
+        dtype = dtype or (INT32 if storage.dense and is_small else INT64)
         offset = cast(self.speller.index(known, facts, lanes), dtype)
         for index, stride in zip(at, storage.strides, strict=True):
             if not isinstance(index, Index):

@@ -185,7 +185,7 @@ class Accumulation:
 
     def _pipelined_period(self, loops: list[Loop], level: Level) -> tuple[int, int] | None:
         """The position of a double-buffered loop that `level` would restart, and its iterations in one block."""
-        doubled = {loop.var for _, loop, share in self._plan.shares if share.double}
+        doubled = {loop.var for _, loop, share in self._plan.shares if share.slots > 1}
         at = next((at for at, loop in enumerate(loops) if loop.var in doubled), None)
         if at is None or self._plan.tensor_cores or not all(loop.reduces for loop in loops[: at + 1]):
             return None

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
+from tilewright.codegen.gpu.chains import TiledChain
 from tilewright.codegen.gpu.together import combine_across
 from tilewright.codegen.lower.accumulation import Accumulation
 from tilewright.codegen.lower.loaded import hint_loaded
 from tilewright.codegen.lower.states import States
 from tilewright.codegen.lower.transposed_steps import transposable_block, transposed_steps
 from tilewright.codegen.lower.warm_up import with_warm_up
-from tilewright.codegen.nest import Assign, Barrier, Declare, Hint, Nest, Node, Repeat, Update, When, guarded
+from tilewright.codegen.nest import Assign, Barrier, Declare, Hint, Nest, Node, Repeat, Update, When, guarded, in_loops
 from tilewright.dsl.analysis import Role
 from tilewright.dsl.bounds import span
 from tilewright.dsl.conditions import TRUE, NonNegative, all_of, conjuncts, is_zero, non_negative
+from tilewright.dsl.errors import blame
 from tilewright.dsl.expr import (
     Array,
     Read,
@@ -44,8 +46,11 @@ from tilewright.schedules.plan.plans import Plan, Prefetching
 _CHAINED = ("parallel", "group", "item", "vector")  # adjacent loops of these kinds run as one
 
 
-def build_nest(plan: Plan, target: Target) -> Nest:
-    return _Builder(plan, target, {}).build()
+def build_nest(plan: Plan, target: Target, tf32: bool) -> Nest:
+    if plan.chain is None:
+        return _Builder(plan, target, {}).build()
+    with blame(plan.stage.name, plan.chain.where):
+        return _Builder(plan, target, {}).finish_chain(TiledChain(plan, target, tf32))
 
 
 class _Builder:
@@ -66,6 +71,14 @@ class _Builder:
             first = self.states.first
             return self._around(order[:first], order[first:], guards, partial(self._scan, stage, self.states))
         return self._points(stage, order, guards)
+
+    def finish_chain(self, chain: TiledChain) -> Nest:
+        """All items go through every step, since they copy for each other. Only the stores are guarded."""
+        stage, loops = self.stage, self.plan.loops
+        assert isinstance(stage, Gather) and stage.reduction
+        store = self._finish(stage, dict(zip(totals_of(stage.reduction), chain.totals, strict=True)))
+        stores = self.loops(chain.tile, [guard for guard in loops.guards if not guard.of_terms], store)
+        return in_loops([loop for loop in loops.order if loop.kind in ("group", "item")], (*chain.nest(), *stores))
 
     def _around(
         self,
@@ -236,7 +249,9 @@ class _Builder:
             ]
             terms += self.evaluate(
                 reduction.parameters,
-                lambda *known: combine_across(totals, reduction.reducer, known, tile, lane, items),
+                lambda *known: combine_across(
+                    totals, reduction.reducer, known, tile, lane, items, self.target.can.warp_size
+                ),
                 (),
             )
             points += [] if self.plan.place else [Guard(leader)]

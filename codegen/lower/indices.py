@@ -11,6 +11,7 @@ from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from tilewright.codegen import ir
+from tilewright.codegen.lower.reach import Reach
 from tilewright.dsl.conditions import FALSE, TRUE, AllOf, Comparison, IsZero, Junction, NonNegative
 from tilewright.dsl.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
 from tilewright.dsl.expr import Call, cast, const
@@ -84,10 +85,14 @@ def logic(op: str, left: Expr, right: Expr) -> Expr:
 
 
 class Speller:
-    """Knows the value of each size and loop counter. With `narrow`, scalars use 32 bits wherever bounds allow."""
+    """Knows the value of each size and loop counter. With `narrow`, scalars use 32 bits wherever bounds allow.
+
+    With a `reach`, they also do where that only takes small enough sizes.
+    """
 
     def __init__(self, narrow: bool) -> None:
         self.narrow = narrow
+        self.reach: Reach | None = None
         self._values: dict[Var, Expr] = {}
         self._depths: dict[Var, int] = {}
         self._serials = itertools.count()
@@ -109,7 +114,10 @@ class Speller:
         self._values[var] = earlier
 
     def dtype_for(self, index: Index, facts: Facts, vector: bool = False) -> DType:
-        return INT32 if (self.narrow or vector) and _is_small(index, facts) else INT64
+        return INT32 if (self.narrow or vector) and self.fits(index, facts) else INT64
+
+    def fits(self, index: Index, facts: Facts) -> bool:
+        return _is_small(index, facts) or self.reach is not None and self.reach.admits(index, facts)
 
     def index(self, index: Index, facts: Facts, lanes: Lanes = ONE_LANE, dtype: DType | None = None) -> Expr:
         """Outer loops' terms are added first, so that partial sums can leave inner loops."""
@@ -175,7 +183,7 @@ class Speller:
             value = self.index(base - base.offset, facts, dtype=self.dtype_for(base + table[0], facts))
             return lanewise(op, const(-base.offset - table[0], value.dtype), value)
         value = self.index(base, facts)
-        if not _is_small(base, facts):
+        if not self.fits(base, facts):
             value = ir.apply("max", ir.apply("min", value, _NARROW), -_NARROW)
         return lanewise(op, constant_vector([-offset for offset in table], INT32), cast(value, INT32))
 

@@ -12,6 +12,7 @@ from tilewright.codegen.gpu.widen import widen_accesses
 from tilewright.codegen.in_place import find_in_place
 from tilewright.codegen.lower.checks import Failure
 from tilewright.codegen.lower.indices import Speller
+from tilewright.codegen.lower.reach import Reach
 from tilewright.codegen.lower.storage import Memory
 from tilewright.codegen.lower.vectorise import Vectoriser
 from tilewright.codegen.nest import Nest, arrays_in
@@ -23,7 +24,7 @@ from tilewright.dsl.stages import Graph, Scatter
 from tilewright.dsl.tensors import Constant, Input
 from tilewright.runtime.artifact import Signature
 from tilewright.runtime.capabilities import Capabilities
-from tilewright.schedules.plan.arrays import Local, Packed
+from tilewright.schedules.plan.arrays import Local, Packed, Swizzled
 from tilewright.schedules.plan.plans import Plan
 
 
@@ -44,26 +45,43 @@ def lower_nests(
     strides = tuple(map(speller.define, memory.stride_vars))
     vectoriser = Vectoriser(memory, speller, can)
     whole = {array for plan in plans for array in plan.stage.arrays}
-    models: dict[object, tuple[ir.Step, list[Array]]] = {}
-    steps: list[tuple[ir.Step, list[tuple[ir.Buffer, ir.Buffer]]]] = []
+    reach = Reach() if can.narrow_indices and sizes else None
+
+    def lower(plan: Plan, nest: Nest) -> ir.Step:
+        with blame(plan.stage.name):
+            step = vectoriser.step(plan.stage.name, nest, graph.facts, _launch(plan) if can.work_groups else None)
+        return widen_accesses(step, isinstance(plan.stage, Scatter)) if can.work_groups else step
+
+    def versions(plan: Plan, nest: Nest) -> list[ir.Step]:
+        """The step for any sizes and, with `reach`, the one for sizes that allow 32-bit indices."""
+        wide = lower(plan, nest)
+        if reach is None:
+            return [wide]
+        speller.reach, before = reach, reach.admitted
+        narrow = lower(plan, nest)
+        speller.reach = None
+        return [wide, narrow if reach.admitted > before else wide]
+
+    models: dict[object, tuple[list[ir.Step], list[Array]]] = {}
+    steps: list[list[ir.Step]] = []
     for position, (plan, nest, used) in enumerate(zip(plans, nests, arrays, strict=True)):
         key = shape_of((used, nest, _launch(plan) if can.work_groups else None), graph)
         if key not in models:
-            with blame(plan.stage.name):
-                step = vectoriser.step(plan.stage.name, nest, graph.facts, _launch(plan) if can.work_groups else None)
-            models[key] = widen_accesses(step, isinstance(plan.stage, Scatter)) if can.work_groups else step, used
-        step, theirs = models[key]
+            models[key] = versions(plan, nest), used
+        lowered, theirs = models[key]
         pairs = [memory.like(array, model) for array, model in zip(used, theirs, strict=True)]
-        steps.append((replace(step, name=plan.stage.name), [pair for pair in pairs if pair]))
+        places = {(a.memory, a.position): b.position for a, b in filter(None, pairs)}
+        steps.append([replace(step, name=plan.stage.name, positions=places) for step in lowered])
         memory.end_step({array for array in whole if last_use.get(array, 0) > position})
     settled, slots = memory.finish()
-    placed = [
-        replace(step, positions={(a.memory, a.position): settled.get(b.position, b.position) for a, b in pairs})
-        for step, pairs in steps
-    ]
+
+    def placed(version: int) -> tuple[ir.Step, ...]:
+        chosen = [each[version] for each in steps]
+        return tuple(replace(x, positions={k: settled.get(at, at) for k, at in x.positions.items()}) for x in chosen)
+
     module = ir.Module(
         signature.name,
-        tuple(placed),
+        placed(0),
         sizes,
         strides,
         ZERO if can.work_groups else sum(slots, ZERO),
@@ -72,6 +90,7 @@ def lower_nests(
         len(graph.inputs) + len(graph.outputs),
         len(memory.constants),
         find_in_place(graph, [plan.stage for plan in plans], arrays),
+        *((placed(1), reach.bounds) if reach and reach.admitted else ((), ())),
     )
     return Lowered(module, tuple(memory.constants), tuple(vectoriser.failures))
 
@@ -113,4 +132,12 @@ class _Shape:
         layout = (array.data.shape, self.of(array.strides)) if isinstance(array, Packed) else None
         kind = type(array) if isinstance(array, Input | Constant | Local) else None
         covers = isinstance(array, Local) and array.covers_loops
-        return kind, is_result, self.of(array.shape), array.dtype, layout, covers
+        return (
+            kind,
+            is_result,
+            self.of(array.shape),
+            array.dtype,
+            layout,
+            covers,
+            isinstance(array, Swizzled) and array.row_bytes,
+        )

@@ -13,7 +13,7 @@ from tilewright.dsl.stages import Graph
 from tilewright.dsl.tensors import Constant
 from tilewright.dsl.work import estimate
 from tilewright.runtime.capabilities import Capabilities
-from tilewright.schedules.plan.arrays import Image, Local, Packed, Shared, Spilled, dense_strides
+from tilewright.schedules.plan.arrays import Image, Local, Packed, Shared, Spilled, Swizzled, dense_strides
 from tilewright.schedules.plan.constants import as_texels
 
 _CPU_STACK_BYTES = 16 * 1024  # for one array: small against the stack of any thread that may call a kernel
@@ -84,7 +84,10 @@ class Memory:
         self, array: Array, memory: ir.Memory, position: Index, copies: Index = ONE, copy: Index = ZERO
     ) -> Storage:
         size = as_index(array.data.size) if isinstance(array, Constant) else product(array.shape)
-        buffer = ir.Buffer(array.name, array.dtype, size * copies, memory, position, isinstance(array, Spilled))
+        swizzle = array.row_bytes if isinstance(array, Swizzled) else 0
+        buffer = ir.Buffer(
+            array.name, array.dtype, size * copies, memory, position, isinstance(array, Spilled), swizzle
+        )
         strides = array.strides if isinstance(array, Packed) and array.strides else dense_strides(array.shape)
         covers = isinstance(array, Packed) or isinstance(array, Local) and array.covers_loops
         self._storage[array] = Storage(buffer, array.shape, strides, size * copy, True, covers)

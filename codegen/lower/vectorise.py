@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import assert_never
 
@@ -12,18 +12,24 @@ from tilewright.codegen.lower.access import Accesses
 from tilewright.codegen.lower.checks import Failure, checks_of
 from tilewright.codegen.lower.indices import ONE_LANE, Lanes, Speller, lanewise, logic, spread
 from tilewright.codegen.lower.loaded import LoadedAccess
+from tilewright.codegen.lower.overlapped import lower_overlapped
 from tilewright.codegen.lower.shuffles import pick
 from tilewright.codegen.lower.storage import Memory
 from tilewright.codegen.nest import (
+    Arrive,
     Assign,
     AsyncCopy,
     Barrier,
     Declare,
+    Fetch,
     Hint,
     Intrinsic,
     Let,
+    Multiply,
     Nest,
+    Publish,
     Repeat,
+    Settle,
     Update,
     Wait,
     When,
@@ -98,6 +104,9 @@ class Vectoriser:
                 "item": Axis(fresh_var("item"), ONE * launch[1]),
             }
             facts = facts.over(self._grid.values())
+            if self.speller.reach:
+                loops = [Axis(node.var, node.extent) for node in nodes(nest) if isinstance(node, Repeat | Let)]
+                self.speller.reach.count([*self._grid.values(), *loops])
             counters = [self.speller.define(var, self.speller.dtype_for(n, facts)) for var, n in self._grid.values()]
             grid = ir.Grid(*launch, *counters)
         return ir.Step(name, self._block(lambda: self.run(nest, Context(facts))), grid)
@@ -137,8 +146,10 @@ class Vectoriser:
                     self._declare(node, context)
                 case Hint(array, at):
                     self.code.prefetch(self.memory[array], [*map(context.index, at)], context.facts, context.lanes)
+                case Fetch() | Arrive() | Publish() | Multiply() | Settle():
+                    self.code.add(lower_overlapped(node, _Operands(self, context)))
                 case AsyncCopy() | Wait():
-                    raise AssertionError("the target has no asynchronous copy, so registers have to stand in")
+                    raise AssertionError("copies have become fetches, or go through registers")
                 case _:
                     assert_never(node)
 
@@ -170,8 +181,7 @@ class Vectoriser:
 
     def _intrinsic(self, node: Intrinsic, context: Context) -> None:
         for results, operands in node.issues:
-            vectors = [pick([(self.value(context.known(x), context), 0) for x in values]) for values in operands]
-            result = Call(node.op, tuple(vectors))
+            result = Call(node.op, tuple(map(_Operands(self, context).vector, operands)))
             for lane, place in enumerate(results):
                 at = [context.index(index) for index in place.static or ()]
                 self.code.store(self.memory[place.array], at, pick([(result, lane)]), TRUE, context.facts, ONE_LANE)
@@ -382,6 +392,22 @@ class Vectoriser:
             is_logic = node.op in ("and", "or") and node.dtype == BOOL
             return logic(node.op, *operands) if is_logic else lanewise(node.op, *operands)
         return node.rebuild(operands)
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """The values and addresses of one statement."""
+
+    vectoriser: Vectoriser
+    context: Context
+
+    def vector(self, values: Sequence[Expr]) -> Expr:
+        return pick([(self.vectoriser.value(self.context.known(x), self.context), 0) for x in values])
+
+    def address(self, element: Read) -> ir.Address:
+        storage = self.vectoriser.memory[element.array]
+        offset = self.context.index(storage.offset(element.static or ()))
+        return self.vectoriser.code.address(storage, offset, 0, self.context.facts)
 
 
 def _is_straight(nest: Nest) -> bool:

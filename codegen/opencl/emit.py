@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import assert_never
 
 from tilewright.codegen import ir
 from tilewright.codegen.opencl import nvidia
 from tilewright.codegen.opencl.memory import Access
+from tilewright.codegen.opencl.overlapped import HOPPER_GUARD, write_overlapped
 from tilewright.codegen.opencl.values import PREAMBLES, Writer, identifier, is_call
 from tilewright.codegen.unwritten import arrays_to_clear
 from tilewright.dsl.dtypes import BOOL
 from tilewright.dsl.index import ONE, Index
 from tilewright.dsl.nodes import Expr
-from tilewright.runtime.artifact import Launch, OpenClCode
+from tilewright.runtime.artifact import HOPPER_MARK, Launch, OpenClCode
 from tilewright.runtime.targets import OpenClTarget
 
 _NAME_BEFORE_SERIAL = re.compile(r"\b[a-z][a-z0-9_]*(?=_\d+\b)")
+# In the keyword's other spelling, so that `__kernel` still occurs once for each different step.
+_NARROW_START = "// The same, with 32-bit indices.\nkernel"
 # PoCL on LLVM 15 may restart the counter for the rest of a vectorised loop. Code for any device may come to run there.
 _POCL_GUARD = """#ifdef POCL_DEVICE_ADDRESS_BITS
 #define for _Pragma("clang loop vectorize(disable)") for
@@ -28,7 +32,7 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
     kernels, launches = [], []
     images: set[int] = set()
     defined: dict[int, tuple[_Kernel, str]] = {}  # by body
-    for step in module.steps:
+    for number, step in enumerate(module.steps + module.narrow_steps):
         if id(step.body) not in defined:
             kernel = _Kernel(target)
             defined[id(step.body)] = kernel, kernel.define(step, module)
@@ -37,15 +41,20 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
         new_name = identifier(f"{module.name} {step.name}", len(names))
         name = names.setdefault(f"{size}{_NAME_BEFORE_SERIAL.sub('', text)}", new_name)
         if name == new_name:
-            kernels.append(f"__kernel __attribute__((reqd_work_group_size({size}, 1, 1)))\nvoid {name}{text}")
+            start = "__kernel" if number < len(module.steps) else _NARROW_START
+            kernels.append(f"{start} __attribute__((reqd_work_group_size({size}, 1, 1)))\nvoid {name}{text}")
         buffers = {step.position_of(buffer).offset: buffer for buffer, _ in kernel.arguments.values()}
         launches.append(Launch(name, tuple(buffers), kernel.checks, step.grid.groups if step.grid else ONE, size))
         images.update(place - module.first_constant for place, buffer in buffers.items() if buffer.memory == "image")
     body = "\n\n".join(kernels)
     preamble = [text for word, text in PREAMBLES.items() if re.search(rf"\b{word}\d*\b", body)]
     preamble += [_POCL_GUARD] if "for (" in body else []
+    preamble += [HOPPER_GUARD] if HOPPER_MARK in body else []
     source = "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *preamble, "", body, ""])
-    return OpenClCode(target, source, tuple(launches), module.temporaries, frozenset(images))
+    wide, narrow = tuple(launches[: len(module.steps)]), launches[len(module.steps) :]
+    assert all(replace(a, kernel=b.kernel) == b for a, b in zip(wide, narrow, strict=False)), "their arguments differ"
+    narrow_names = tuple(launch.kernel for launch in narrow)
+    return OpenClCode(target, source, wide, module.temporaries, frozenset(images), narrow_names, module.reach)
 
 
 class _Kernel(Writer):
@@ -119,6 +128,8 @@ class _Kernel(Writer):
                 self._allocate(buffer)
             case ir.Barrier():
                 self.do("barrier(CLK_LOCAL_MEM_FENCE);")
+            case ir.Instruction() | ir.Multiply():
+                write_overlapped(statement, self, lambda address: self._access(address, 1, None))
             case ir.Check():
                 self._check(statement)
             case ir.Prefetch():
@@ -143,7 +154,7 @@ class _Kernel(Writer):
         self._allocated[buffer] = name = self.fresh(buffer.name)
         array = f"{self.stored_type(buffer.dtype)} {name}[{max(buffer.size.offset, 1)}]"
         if buffer.memory == "local":
-            self._local_arrays.append(f"    __local {array} __attribute__((aligned(16)));")
+            self._local_arrays.append(f"    __local {array} __attribute__((aligned({8 * buffer.swizzle or 16})));")
         else:
             start = " = {0}" if buffer in self._cleared else ""
             self.do(f"volatile {array}{start};" if buffer.spilled and self.target.is_gpu else f"{array}{start};")

@@ -39,7 +39,7 @@ class Access:
             if len(conds) > 1:
                 with writer.braces("else"):
                     for lane in run:
-                        writer.do(f"if ({self._conds[lane]}) {self._element(lane)} = {value[lane]};")
+                        writer.do(f"if ({self._conds[lane]}) {self.element(lane)} = {value[lane]};")
 
     def _place(self, lane: int) -> tuple[str, int]:
         gathers = len(self._bases) > 1
@@ -49,17 +49,34 @@ class Access:
         """A displacement that is added to the pointer costs no instruction, but the base alone may lie outside the
         array. A compiler that knows the array's size takes that for impossible, and may drop the access."""
         base, displacement = self._place(lane)
+        if self._address.buffer.swizzle:
+            return self._swizzled(base, displacement), 0
         if self._writer.target.nvidia_capability and nvidia.hides_index(self._address):
             return f"({nvidia.hidden(f'{base} + {displacement}', 'int')})", 0
         if displacement and not base.isdecimal() and self._address.buffer.memory in ("private", "local"):
             return f"({base} + {displacement})", 0
         return base, displacement
 
-    def _pointer(self, lane: int) -> str:
+    def _swizzled(self, base: str, displacement: int) -> str:
+        """A piece's number in its row is xor-ed with the number of its line of 128 bytes, which repeats in 8 rows."""
+        buffer = self._address.buffer
+        size = buffer.dtype.itemsize
+        far, near = divmod(displacement, 8 * buffer.swizzle // size)
+        at = f"({base} + {near})"
+        return (
+            f"(({at} ^ ({at} >> 3 & {(buffer.swizzle - ACCESS_BYTES) // size})) + {far * 8 * buffer.swizzle // size})"
+        )
+
+    @property
+    def corner(self) -> str:
+        """A pointer to where the first element would be without a swizzle."""
+        return f"{self._start} + ({self._bases[0]} + {self._address.displacement})"
+
+    def pointer(self, lane: int) -> str:
         base, displacement = self._split_place(lane)
         return f"{self._start} + {base}" + (f" + {displacement}" if displacement else "")
 
-    def _element(self, lane: int) -> str:
+    def element(self, lane: int) -> str:
         base, displacement = self._split_place(lane)
         if base.isdecimal():
             return f"{self._start}[{int(base) + displacement}]"
@@ -77,7 +94,7 @@ class Access:
             while count > 1 and "false" in self._conds[first : first + count]:
                 count //= 2
             alignment = math.gcd(self._address.multiple, first, count)
-            if alignment > 1 or in_image or len(set(self._conds[first : first + count])) > 1:
+            if alignment > 1 or in_image or buffer.swizzle or len(set(self._conds[first : first + count])) > 1:
                 count = alignment
             yield range(first, first + count), count == alignment
             first += count
@@ -89,7 +106,7 @@ class Access:
         """
         kind = f"tw_words{len(run) // per_word}" if per_word else self._kind(run, per_word)
         space = "__local" if self._address.buffer.memory == "local" else "__global"
-        return f"*({space} {kind} *)({self._pointer(run.start)})"
+        return f"*({space} {kind} *)({self.pointer(run.start)})"
 
     def _as_words(self, run: range, aligned: bool) -> int:
         """How many lanes share a 32-bit word, lowest first, or 0.
@@ -103,11 +120,11 @@ class Access:
         per_word, conds = self._as_words(run, aligned), dict.fromkeys(self._conds[lane] for lane in run)
         kind = self._kind(run, per_word)
         if len(run) == 1:
-            whole = self._element(run.start)
+            whole = self.element(run.start)
         else:
-            whole = self._aligned(run, per_word) if aligned else f"vload{len(run)}(0, {self._pointer(run.start)})"
+            whole = self._aligned(run, per_word) if aligned else f"vload{len(run)}(0, {self.pointer(run.start)})"
         if list(conds) != ["true"]:
-            parts = [f"({self._conds[lane]} ? {self._element(lane)} : ({self._type})0)" for lane in run]
+            parts = [f"({self._conds[lane]} ? {self.element(lane)} : ({self._type})0)" for lane in run]
             otherwise = self._vector(parts, per_word) if len(conds) > 1 else "0"
             whole = f"{' & '.join(conds)} ? {whole} : ({kind})({otherwise})"
         vector = self._writer.declare(kind, whole, name)
@@ -131,13 +148,13 @@ class Access:
 
     def _write(self, run: range, aligned: bool, value: Lanes) -> str:
         if len(run) == 1:
-            return f"{self._element(run.start)} = {value[run.start]};"
+            return f"{self.element(run.start)} = {value[run.start]};"
         per_word = self._as_words(run, aligned)
         kind = self._kind(run, per_word)
         vector = f"({kind})({self._vector(value[run.start : run.stop], per_word)})"
         if aligned:
             return f"{self._aligned(run, per_word)} = {vector};"
-        return f"vstore{len(run)}({vector}, 0, {self._pointer(run.start)});"
+        return f"vstore{len(run)}({vector}, 0, {self.pointer(run.start)});"
 
     def _from_image(self, run: range, name: str) -> Lanes:
         """The run lies in one texel. An image may be read anywhere, so masks apply only afterwards."""

@@ -9,8 +9,21 @@ end, if a branch in it is taken for one value of the counter alone.
 from __future__ import annotations
 
 from tilewright.codegen.ir import Address, For, If, Let, constant_lanes, fold, statements
+from tilewright.dsl.dtypes import DType
 from tilewright.dsl.expr import Call, Cast, Select
 from tilewright.dsl.nodes import Expr
+
+# For the operations of the loop IR that only these cards get. The first field is the result.
+INSTRUCTIONS = {
+    "exchange": 'asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"({}) : "f"({}), "r"((int){}));',
+    "peak": 'asm("max.NaN.f32 %0, %1, %2;" : "=f"({}) : "f"({}), "f"({}));',
+    "quick_exp": 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({}) : "f"({} * M_LOG2E_F));',
+}
+
+
+def matrix_type(dtype: DType) -> str:
+    """What tensor cores call it."""
+    return {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}[dtype.name]
 
 
 def hidden(value: str, kind: str) -> str:

@@ -137,6 +137,8 @@ class Writer:
         kind = self.type_of(node.dtype)
         if isinstance(node, Call) and node.op in DOTS:
             return [self._dp4a(DOTS[node.op], *lane) for lane in zip(*operands, strict=True)]
+        if isinstance(node, Call) and node.op in nvidia.INSTRUCTIONS:
+            return [self._instruction(node.op, *lane) for lane in zip(*operands, strict=True)]
         lanes = list(zip(*[operand * (node.lanes // len(operand)) for operand in operands], strict=True))
         names = {args: self.declare(kind, self._shielded(node, kind, *args)) for args in dict.fromkeys(lanes)}
         return [names[args] for args in lanes]
@@ -152,6 +154,11 @@ class Writer:
         text = self._operation(node, *operands)
         return nvidia.hidden(text, kind) if nvidia.hides_result(node) else text
 
+    def _instruction(self, op: str, *args: str) -> str:
+        result = self.declare("float", "0", op)
+        self.do(nvidia.INSTRUCTIONS[op].format(result, *args))
+        return result
+
     def _dp4a(self, dot: Dot, total: str, left: str, right: str) -> str:
         kinds = ".".join("s32" if field.is_signed else "u32" for field in (dot.left, dot.right))
         result = self.declare("int", total, "total")
@@ -160,13 +167,10 @@ class Writer:
 
     def _mma(self, dtype: DType, totals: Lanes, *fragments: Lanes) -> Lanes:
         lanes = list(itertools.chain(*fragments))
-        if dtype == FLOAT16:
-            shape, lanes = (
-                "m16n8k16.row.col.f32.f16.f16.f32",
-                list(map("(ushort2)({}, {})".format, lanes[::2], lanes[1::2])),
-            )
-        else:
-            shape = "m16n8k8.row.col.f32.tf32.tf32.f32"
+        if is_narrow_float(dtype):
+            lanes = list(map("(ushort2)({}, {})".format, lanes[::2], lanes[1::2]))
+        kind = nvidia.matrix_type(dtype)
+        shape = f"m16n8k{32 // dtype.itemsize}.row.col.f32.{kind}.{kind}.f32"
         results = [self.declare("float", total, "total") for total in totals]
         outputs, inputs = ", ".join(f'"+f"({x})' for x in results), ", ".join(f'"r"(as_uint({x}))' for x in lanes)
         registers = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"

@@ -59,7 +59,7 @@ def skip_masked_terms(graph: Graph, unasked: bool) -> Graph:
     for stage in graph.stages:
         is_recorded = stage.name in asked.skipping_masked
         is_free = unasked and stage.name not in asked.settled
-        rewritten = _skip(stage, graph, names) if is_recorded or is_free else None
+        rewritten = without_masked_terms(stage, graph, names) if is_recorded or is_free else None
         # It now reads what its terms did, which a schedule may have put out of its reach.
         if rewritten and (is_recorded or all(x.name not in asked.placed for each in rewritten for x in each.producers)):
             chosen.add(stage.name)
@@ -101,7 +101,7 @@ def _keeps(op: str, masked: _Masked, others: list[Expr]) -> bool:
     return is_scale or op in ("add", "sub", "exp")
 
 
-def _skip(stage: Stage, graph: Graph, names: Names) -> list[Gather] | None:
+def without_masked_terms(stage: Stage, graph: Graph, names: Names) -> list[Gather] | None:
     """The stage without its masked terms, after any stages that it needs for that."""
     reduction = stage.reduction
     if not isinstance(stage, Gather) or reduction is None or len(reduction.axes) > 1 or len(reduction.terms) > 1:

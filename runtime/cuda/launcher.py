@@ -82,13 +82,15 @@ class Launcher:
         assert isinstance(artifact.code, CudaCode)
         self.artifact, self.code, self.card, self.timeline = artifact, artifact.code, card, timeline
         found = describe_card(card.index)
-        if found.nvidia_capability < self.code.target.nvidia_capability:
+        newer_by = found.nvidia_capability - self.code.target.nvidia_capability
+        if newer_by < 0 or newer_by and self.code.needs_hopper:
             raise Error(
                 f"the code for {self.code.target.family} cannot run on {found.device}, which is {found.family}; "
                 "compile the kernel again for this card"
             )
         self._module = Module(card, self.code.ptx) if self.code.launches else None
-        self.functions = [self._module.function(launch.kernel) for launch in self.code.launches if self._module]
+        names = {*[launch.kernel for launch in self.code.launches], *self.code.narrow_kernels}
+        self.functions = {name: self._module.function(name) for name in names if self._module}
         self._memory: list[Memory] = []
         self.constants = self._store([np.ascontiguousarray(data) for data in artifact.constants])
 
@@ -167,7 +169,8 @@ class Plan:
         self._launches: list[tuple[Any, Any, int, InPlace | None, int, object]] = []
         self._stream = DEFAULT_STREAM  # in each launch's configuration
         self._launch_kernel, self._current_context = self._card.api.cuLaunchKernelEx, self._card.api.cuCtxGetCurrent
-        for number, (launch, function) in enumerate(zip(code.launches, launcher.functions, strict=True)):
+        functions = [launcher.functions[name] for name in code.kernels_for(values)]
+        for number, (launch, function) in enumerate(zip(code.launches, functions, strict=True)):
             groups = evaluate_index(launch.groups, values)
             if groups > _MAX_GROUPS:
                 raise Error(f"{groups:,} work-groups are more than the {_MAX_GROUPS:,} that CUDA launches at once")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from tilewright.dsl.errors import Error
 from tilewright.runtime.artifact import Artifact, CudaCode, OpenClCode
@@ -39,7 +38,7 @@ def _binary(source: str, target: OpenClTarget) -> bytes:
     import pyopencl as cl
 
     from tilewright.runtime.opencl.devices import default_queue, describe_device, device_for
-    from tilewright.runtime.opencl.programs import build_program
+    from tilewright.runtime.opencl.programs import binary_of, build_program
 
     try:
         device = device_for(target)
@@ -48,10 +47,9 @@ def _binary(source: str, target: OpenClTarget) -> bytes:
     if describe_device(device).nvidia_capability != target.nvidia_capability:
         raise Error(_NO_COMPILER.format(device=target.device))
     try:
-        binaries: Any = build_program(default_queue(device).context, device, source).get_info(cl.program_info.BINARIES)
+        return binary_of(build_program(default_queue(device).context, device, source))
     except cl.Error as error:
         raise Error(f"NVIDIA's OpenCL compiler cannot start on {target.device}: {error}") from None
-    return bytes(binaries[0])
 
 
 def with_ptx(artifact: Artifact) -> Artifact:

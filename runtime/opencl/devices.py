@@ -7,6 +7,7 @@ import functools
 import os
 import shutil
 import threading
+from dataclasses import replace
 
 import pyopencl as cl
 
@@ -128,10 +129,11 @@ def describe_device(device: cl.Device) -> OpenClTarget:
 def device_for(target: OpenClTarget) -> cl.Device:
     """The device that a kernel was compiled for or, on a machine without it, the best there is."""
     refuse_after_fork()
+    reported = replace(target, large_local_bytes=0, has_async_copies=False, has_wgmma=False)
 
     def likeness(device: cl.Device) -> tuple[object, ...]:
         found = describe_device(device)
-        return found is target, found == target, found.device == target.device, *_strength(device)
+        return found is target, found == reported, found.device == target.device, *_strength(device)
 
     return max(all_devices(), key=likeness)
 

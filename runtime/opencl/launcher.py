@@ -30,6 +30,7 @@ _RECOMPILE = "compile the kernel again for this device"
 class _Geometry(NamedTuple):
     work_items: tuple[int, ...]  # for each launch
     temporaries: tuple[int, ...]  # bytes
+    kernels: tuple[str, ...]  # for each launch
 
 
 def _geometry(artifact: Artifact, sizes: tuple[int, ...]) -> _Geometry:
@@ -38,6 +39,7 @@ def _geometry(artifact: Artifact, sizes: tuple[int, ...]) -> _Geometry:
     return _Geometry(
         tuple(evaluate_index(launch.groups, values) * launch.group_size for launch in artifact.code.launches),
         tuple(evaluate_index(size, values) for size in artifact.code.temporaries),
+        artifact.code.kernels_for(values),
     )
 
 
@@ -57,7 +59,10 @@ class Launcher:
         self._artifact, self._timeline = artifact, timeline
         self._limits = describe_device(device)
         program = build_program(context, device, self._code.source)
-        self._kernels = [cl.Kernel(program, launch.kernel) for launch in self._code.launches]
+        wide = tuple(launch.kernel for launch in self._code.launches)
+        variants = {wide, self._code.narrow_kernels or wide}
+        self._variants = {names: [cl.Kernel(program, name) for name in names] for names in variants}
+        self._kernels = self._variants[wide]
         self._check_limits()
         self._constants = [
             self._image(data) if position in self._code.images else self._constant(data)
@@ -80,7 +85,8 @@ class Launcher:
         self._last_queue: cl.CommandQueue | None = None
 
     def _check_limits(self) -> None:
-        limits = self._limits
+        limits, wanted = self._limits, self._code.target
+        most_local = max(limits.local_bytes, wanted.large_local_bytes * (limits.family == wanted.family))
         for launch, kernel in zip(self._code.launches, self._kernels, strict=True):
             if launch.group_size > limits.max_group_size:
                 raise Error(
@@ -88,10 +94,9 @@ class Launcher:
                     f"of {limits.device}; {_RECOMPILE}"
                 )
             local = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, self._device)
-            if local > limits.local_bytes + 16:  # NVIDIA counts a few bytes of its own
+            if local > most_local + 16:  # NVIDIA counts a few bytes of its own
                 raise Error(
-                    f"{local:,} bytes of local memory are more than the {limits.local_bytes:,} "
-                    f"of {limits.device}; {_RECOMPILE}"
+                    f"{local:,} bytes of local memory are more than the {most_local:,} of {limits.device}; {_RECOMPILE}"
                 )
 
     def _constant(self, data: HostArray) -> cl.Buffer | None:
@@ -109,7 +114,8 @@ class Launcher:
     def _resize(self, sizes: tuple[int, ...]) -> None:
         """Set every argument that stays the same while the sizes do. Temporaries only grow."""
         self._sizes = None
-        self._work_items, needed = self._geometry_for(sizes)
+        self._work_items, needed, names = self._geometry_for(sizes)
+        self._kernels = self._variants[names]
         for position, (size, held) in enumerate(zip(needed, self._temporaries, strict=True)):
             if size > (0 if held is None else held.size):
                 check_allocation(self._device, size)

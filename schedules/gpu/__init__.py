@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from tilewright.dsl.stages import Graph, Scan, Stage
 from tilewright.runtime.targets import OpenClTarget
 from tilewright.schedules.directives import Directive
+from tilewright.schedules.gpu.chains import chain_sketches
+from tilewright.schedules.gpu.few_rows import few_rows_sketch
+from tilewright.schedules.gpu.group_tiles import GroupTiles
+from tilewright.schedules.gpu.parts import in_parts
 from tilewright.schedules.gpu.points import point_sketches
 from tilewright.schedules.gpu.profile import Profile
 from tilewright.schedules.gpu.rows import row_sketches
 from tilewright.schedules.gpu.scan import scan_sketch, stepwise_sketch
-from tilewright.schedules.gpu.tiles import tile_sketches
+from tilewright.schedules.gpu.sides import sides_of
+from tilewright.schedules.gpu.tiles import TensorTiles, Tiles
+from tilewright.schedules.patterns import size_of
 from tilewright.schedules.sketch import Sketch
 from tilewright.schedules.stepwise import is_worth_storing
+
+_FEWEST_LINES = 8  # rows or columns that are worth a tile
+_cost = attrgetter("cost")
+
+
+def _product_sketches(profile: Profile) -> list[Sketch]:
+    if (sides := sides_of(profile)) is None:
+        return []
+    can, found = profile.target.can, [few_rows_sketch(profile, sides)]
+    if all(size_of(side.dims) >= _FEWEST_LINES for side in sides):
+        kinds = [Tiles, *[TensorTiles] * bool(can.matrix_unit), *[GroupTiles] * bool(can.group_unit)]
+        found += [kind(profile, sides).sketch() for kind in kinds]
+    return [sketch for sketch in found if sketch]
 
 
 def sketches(stage: Stage, graph: Graph, target: OpenClTarget) -> list[Sketch]:
@@ -19,7 +40,12 @@ def sketches(stage: Stage, graph: Graph, target: OpenClTarget) -> list[Sketch]:
     profile = Profile(stage, graph, target)
     if isinstance(stage, Scan):
         return [scan_sketch(profile, alone=False)]
-    found = sorted([*point_sketches(profile), *tile_sketches(profile), *row_sketches(profile)], key=lambda s: s.cost)
+    if chains := chain_sketches(profile):  # any other sketch would compute each score once for each column
+        return [*sorted(chains, key=_cost), *point_sketches(profile)[:1]]
+    products = _product_sketches(profile)
+    if products and target.is_gpu and (parts := in_parts(profile, min(products, key=_cost), _product_sketches)):
+        products.append(parts)
+    found = sorted([*point_sketches(profile), *products, *row_sketches(profile)], key=_cost)
     stepwise = stepwise_sketch(profile)
     if stepwise is None:
         return found

@@ -28,11 +28,16 @@ class Profile(Pattern):
     def seconds(self, instructions_per_term: float, items: float, sector_visits: float = 1) -> float:
         """Each further store that touches the same 32-byte sector costs about a third of writing it."""
         work = size_of(self.spatial) * (size_of(self.reducing) * instructions_per_term + self._final_operations)
+        computing = work / self.costs.operations_per_second / self.target.compute_units
+        return self.beside_memory(computing, sector_visits) / min(items / self.busy_items, 1)
+
+    def beside_memory(self, computing: float, sector_visits: float = 1) -> float:
+        """The time of the whole device for so many seconds of computing, and for the stage's traffic."""
         moved = self._read_bytes + self._written_bytes * (2 + sector_visits) / 3
-        busy = self.target.compute_units * min(items / self.busy_items, 1)
-        shorter, longer = sorted((work / self.costs.operations_per_second, moved / self.costs.bytes_per_second))
-        exposed = self.costs.least_overlap_loss + self.costs.even_overlap_loss * shorter / (longer or 1)
-        return (longer + shorter * exposed) / busy
+        shorter, longer = sorted((computing, moved / self.costs.bytes_per_second / self.target.compute_units))
+        return longer + shorter * (
+            self.costs.least_overlap_loss + self.costs.even_overlap_loss * shorter / (longer or 1)
+        )
 
     def recipe(self, stage: Stage | None = None) -> Recipe:
         return Recipe(stage or self.stage, self.graph, self.target)

@@ -10,7 +10,7 @@ from tilewright.dsl.stages import Gather, Scatter, Stage, positions
 from tilewright.dsl.work import widest_itemsize
 from tilewright.runtime.targets import ACCESS_BYTES
 from tilewright.schedules import directives as d
-from tilewright.schedules.gpu.profile import Profile, names
+from tilewright.schedules.gpu.profile import WARP, Profile, names
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
@@ -24,11 +24,17 @@ def row_sketches(profile: Profile) -> list[Sketch]:
     if isinstance(profile.stage, Scatter):
         return []
     if _is_associative(profile.stage) and size_of(profile.reducing) >= 2 * _SHORTEST_ROW:
-        return [_reduction(profile)]
+        is_across = bool(profile.spatial) and any(_runs_across(profile, read) for read in profile.stage.reads)
+        return [_reduction(profile, columns) for columns in [False, True][: 1 + (is_across and profile.target.is_gpu)]]
     for count in range(1, len(profile.spatial) + 1) if not profile.reducing else ():
         if size_of(profile.spatial[-count:]) >= _SHORTEST_ROW and (helpers := _row_producers(profile, count)):
             return [_normalisation(profile, count, helpers)]
     return []
+
+
+def _runs_across(profile: Profile, read: Read) -> bool:
+    """Whether neighbouring points, rather than neighbouring terms, read neighbouring elements."""
+    return profile.stride(read, profile.spatial[-1]) == 1 and profile.stride(read, profile.reducing[-1]) not in (0, 1)
 
 
 def _moving(axes: tuple[Axis, ...]) -> list[Axis]:
@@ -61,25 +67,32 @@ def _walk_row(recipe: Recipe, row: list[Dim], choices: Choices) -> str:
     return item
 
 
-def _spread_rows(recipe: Recipe, rows: list[str], choices: Choices, count: int) -> None:
+def _spread_rows(recipe: Recipe, rows: list[str], choices: Choices, count: int) -> str | None:
+    """Returns the loop that tells the rows of a group apart."""
     if rows:
         together = max(min(int(choices["items"]) // int(choices["across"]), count), 1)
         group, item = recipe.split(recipe.fuse(rows), together, "guard", "group", "item")
         recipe.add(d.Bind(group, "group"), d.Bind(item, "item"))
+        return item
+    return None
 
 
-def _across(profile: Profile, stage: Stage, choices: Choices) -> tuple[d.Directive, ...]:
-    """Items share the terms of each row of `stage`."""
+def _across(profile: Profile, stage: Stage, choices: Choices, columns: bool) -> tuple[d.Directive, ...]:
+    """Items share the terms of each row of `stage`. With `columns`, neighbouring items take neighbouring points."""
     own, recipe = Pattern(stage, profile.graph), profile.recipe(stage)
-    _spread_rows(recipe, names(own.spatial), choices, size_of(own.spatial))
-    recipe.add(d.ReduceAcross(_walk_row(recipe, own.reducing, choices)))
+    beside = _spread_rows(recipe, names(own.spatial), choices, size_of(own.spatial))
+    sharer = _walk_row(recipe, own.reducing, choices)
+    recipe.add(d.ReduceAcross(sharer), *[d.Reorder((sharer, beside))] if columns and beside else [])
     return recipe.finish()
 
 
-def _reduction(profile: Profile) -> Sketch:
+def _reduction(profile: Profile, columns: bool) -> Sketch:
     """With too few rows to fill the device, `parts` groups take a part of each row, and a second kernel joins them."""
     stage, rows, length = profile.stage, size_of(profile.spatial), size_of(profile.reducing)
     space, default = _space(profile, profile.reducing, rows)
+    if columns:
+        items = space["items"][-1]
+        default = {"items": items, "across": max(items // min(WARP, 1 << rows.bit_length() - 1), 1), "lanes": 4}
     longest = max(profile.reducing, key=lambda dim: dim.size)
     most = min(longest.size // 2, length // (16 * default["across"]))
     try:
@@ -93,20 +106,20 @@ def _reduction(profile: Profile) -> Sketch:
     def directives(choices: Choices) -> d.StageDirectives:
         parts = int(choices["parts"])
         if parts == 1:
-            return {stage.name: _across(profile, stage, choices)}
+            return {stage.name: _across(profile, stage, choices, columns)}
         split = d.SplitReduction(longest.var.name, parts)
         partial, joined = split_reduction(stage, split, profile.graph)
         join, across = profile.recipe(joined), min(parts, int(choices["across"]))
         _spread_rows(join, names(profile.spatial), {**choices, "across": across}, rows)
         join.add(d.ReduceAcross(join.split(joined.reduce_axes[0].var.name, across, "guard", "step", "item")[1]))
-        return {stage.name: (split, *join.finish()), partial.name: _across(profile, partial, choices)}
+        return {stage.name: (split, *join.finish()), partial.name: _across(profile, partial, choices, columns)}
 
     # Loads are slow unless neighbouring items read neighbouring elements.
-    strides = [profile.stride(read, profile.reducing[-1]) for read in stage.reads]
+    strides = [profile.stride(read, (profile.spatial if columns else profile.reducing)[-1]) for read in stage.reads]
     per_term = sum(6 if stride == 1 else 36 for stride in strides if stride != 0) + 40 * default["across"] / length
     per_term += 20 * (len(profile.merged(profile.reducing)) - 1)  # taking the fused loop apart
     cost = profile.seconds(1 + per_term, rows * default["across"] * default["parts"])
-    return Sketch("rows", space, default, cost, directives)
+    return Sketch("columns" if columns else "rows", space, default, cost, directives)
 
 
 def _row_producers(profile: Profile, count: int) -> dict[Stage, bool]:

@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
 
-from tilewright.dsl.analysis import as_float16, main_read
+from tilewright.dsl.analysis import narrowest_float
 from tilewright.dsl.conditions import TRUE, conjuncts
 from tilewright.dsl.dtypes import FLOAT32
-from tilewright.dsl.expr import Read, Reduce, can_fail, reads, split_condition
-from tilewright.dsl.nodes import Expr
-from tilewright.dsl.tensors import Constant
+from tilewright.dsl.expr import split_condition
 from tilewright.schedules import directives as d
 from tilewright.schedules.gpu.profile import WARP, Profile, names, padding
+from tilewright.schedules.gpu.sides import Side
 from tilewright.schedules.patterns import Dim, size_of
 from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
@@ -25,52 +23,18 @@ _TILE_SIDES = (8, 16, 32, 48, 64, 96, 128, 256)
 _LOCAL_RESERVE = 64  # bytes that drivers keep for themselves
 
 
-@dataclass(frozen=True)
-class _Side:
-    """One operand, and the axes that only it moves with."""
-
-    name: str
-    factor: Expr
-    read: Read
-    dims: list[Dim]
-
-
-def tile_sketches(profile: Profile) -> list[Sketch]:
-    reduction, factors = profile.stage.reduction, profile.factors
-    if not factors or not profile.reducing or profile.stage.nested_axes or reduction is None:
-        return []
-    is_empty = any(extent.constant == 0 for _, extent in profile.stage.axes + reduction.axes)
-    if is_empty or can_fail(reduction) or reads(reduction.where):
-        return []
-    own = []
-    for factor, other in (factors, factors[::-1]):
-        read = main_read(factor)
-        dims = [dim for dim in profile.spatial if dim.var in factor.variables - other.variables]
-        if read is None or size_of(dims) < 8 or any(each.array is read.array for each in reads(other)):
-            return []
-        if any(not var.is_size for var in factor.variables - read.variables):
-            return []
-        own.append((factor, read, dims))
-    densest_last = sorted(profile.spatial, key=lambda dim: dim not in profile.phases)
-    own.sort(key=lambda side: max(map(densest_last.index, side[2])))
-    sides = _Side("row", *own[0]), _Side("column", *own[1])
-    found = [_Tiles(profile, reduction, sides).sketch()]
-    if profile.target.can.matrix_unit:
-        found.append(_TensorTiles(profile, reduction, sides).sketch())
-    return [sketch for sketch in found if sketch]
-
-
-class _Tiles:
+class Tiles:
     """Each item has a register tile of `item_rows` by `item_columns`, in runs of up to four."""
 
     name = "tiles"
 
-    def __init__(self, profile: Profile, reduction: Reduce, sides: tuple[_Side, _Side]) -> None:
+    def __init__(self, profile: Profile, sides: tuple[Side, Side]) -> None:
+        reduction = profile.stage.reduction
+        assert reduction is not None
         self.profile, self.sides, self.costs = profile, sides, profile.costs
         self.batch = [dim for dim in profile.spatial if dim not in sides[0].dims + sides[1].dims]
         self.itemsize = reduction.dtype.itemsize
         self.limited = {var for cond in conjuncts(split_condition(reduction.where)[0]) for var in cond.variables}
-        self._packed = {side.name for side in sides if self._is_packed(side)}
         self._strides = {
             (side.name, dim): abs(profile.stride(side.read, dim) or 1)
             for side in sides
@@ -81,10 +45,13 @@ class _Tiles:
         self.depth = max(profile.reducing, key=lambda dim: (dim.var not in self.limited, dim.size))
         self.may_fuse = reduction.where is TRUE and len(profile.reducing) > 1
 
+    def _sides_space(self) -> dict[str, tuple[int, ...]]:
+        return {f"{x.name}s": tuple(n for n in _TILE_SIDES if n < max(2 * size_of(x.dims), 33)) for x in self.sides}
+
     def _space(self) -> dict[str, tuple[int, ...]]:
         return {"item_rows": (2, 4, 8, 16), "item_columns": (2, 4, 8, 16), "depth": (4, 8, 16, 32)}
 
-    def _items(self, choices: Choices, side: _Side) -> int:
+    def _items(self, choices: Choices, side: Side) -> int:
         tile, each = int(choices[f"{side.name}s"]), int(choices[f"item_{side.name}s"])
         return 0 if tile % each else tile // each
 
@@ -116,10 +83,10 @@ class _Tiles:
             total += self._copying(side, choices) * turns / int(choices[f"{other.name}s"])
         return total
 
-    def _copying(self, side: _Side, choices: Choices) -> float:
+    def _copying(self, side: Side, choices: Choices) -> float:
         """What it costs to bring one element to local memory, which is least for long and aligned runs."""
         costs = self.costs
-        if side.name in self._packed:
+        if side.is_packed:
             return costs.aligned_copy
         deepest = self._depth_dims(choices)[-1]
         if self._strides[side.name, deepest] == 1:
@@ -157,11 +124,8 @@ class _Tiles:
         return held <= most and depth <= 16 and held * depth <= 1024 and choices["buffers"] == 1 + target.is_gpu
 
     def sketch(self) -> Sketch | None:
-        space = {
-            f"{side.name}s": tuple(n for n in _TILE_SIDES if n < max(2 * size_of(side.dims), 33)) for side in self.sides
-        }
-        space |= self._space() | ({"fuse_taps": (0, 1)} if self.may_fuse else {})
-        space["buffers"] = (1, 2)
+        space = self._sides_space() | self._space() | ({"fuse_taps": (0, 1)} if self.may_fuse else {})
+        space.setdefault("buffers", (1, 2))
         every = [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
         usual = [each for each in every if self._is_usual(each) and self._fits(each)]
         if not usual:
@@ -172,29 +136,29 @@ class _Tiles:
     def _estimate(self, choices: Choices) -> float:
         return self._cost(choices) if self._fits(choices) else math.inf
 
-    def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
+    def _split(self, recipe: Recipe, side: Side, tile: str, choices: Choices) -> dict[str, str]:
         """The loops of one side by role, from the largest step to the smallest. A warp covers 4 by 8 items."""
         items, across = self._items(choices, side), math.gcd(self._items(choices, self.sides[1]), 8)
         in_warp = across if side is self.sides[1] else math.gcd(items, WARP // across)
         lanes = min(int(choices[f"item_{side.name}s"]), 4)
-        return _digits(recipe, side, tile, {"run": items * lanes, "warp": in_warp * lanes, "item": lanes, "lane": 1})
+        return digits(
+            recipe, side.name, tile, {"run": items * lanes, "warp": in_warp * lanes, "item": lanes, "lane": 1}
+        )
+
+    def _item_loops(self, rows: dict[str, str], columns: dict[str, str]) -> list[str]:
+        return [rows["warp"], columns["warp"], rows["item"], columns["item"]]
 
     def _split_depth(self, recipe: Recipe, depth: str, choices: Choices) -> list[str]:
         return [depth]
 
-    def _layout(self, side: _Side, loops: list[str], depths: list[str]) -> tuple[list[str], int]:
+    def _layout(self, side: Side, loops: list[str], depths: list[str]) -> tuple[list[str], int]:
         """Depth outermost, so that an item reads a run at once. Padding spreads a transposing copy over the banks."""
-        return [*depths, *loops], 4 if self._is_dense_in_depth(side) and side.name not in self._packed else 0
+        return [*depths, *loops], 4 if self._is_dense_in_depth(side) and not side.is_packed else 0
 
-    def _is_dense_in_depth(self, side: _Side) -> bool:
+    def _is_dense_in_depth(self, side: Side) -> bool:
         return self._strides[side.name, side.dims[-1]] > min(
             self._strides[side.name, dim] for dim in self.profile.reducing
         )
-
-    def _is_packed(self, side: _Side) -> bool:
-        used = [dim for dim in self.profile.spatial if dim.var in side.read.variables] + self.profile.reducing
-        fixed = all(dim.fixed for dim in used) and not any(var.is_size for var in side.factor.variables)
-        return isinstance(side.read.array, Constant) and fixed and size_of(used) <= 4 * side.read.array.data.size
 
     def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:
         recipe.unroll([*depths, *registers[:-1]] if self.profile.target.is_gpu else registers[:-1])
@@ -218,7 +182,7 @@ class _Tiles:
         larger, smaller = groups[:: 1 if size_of(self.sides[0].dims) >= size_of(self.sides[1].dims) else -1]
         phases = [dim for dim in self.batch if dim in profile.phases]
         groups = [*names(dim for dim in self.batch if dim not in phases), larger, *names(phases), smaller]
-        items = [rows["warp"], columns["warp"], rows["item"], columns["item"]]
+        items = self._item_loops(rows, columns)
         outer = [axis.var.name for axis in profile.stage.reduce_axes if axis.var.name not in names(deep)]
         registers = [side[role] for side in loops for role in ("run", "lane") if role in side]
         recipe.reorder([*groups, *items, *outer, step, *depths, *registers])
@@ -227,23 +191,23 @@ class _Tiles:
         self._finish(recipe, step, depths, registers)
         for side, own in zip(self.sides, loops, strict=True):
             layout, pad = self._layout(side, list(own.values()), depths)
-            if side.name in self._packed:
+            if side.is_packed:
                 recipe.add(d.Pack(side.read.array.name, layout=tuple(layout)))
-            recipe.add(d.Share(side.read.array.name, step, tuple(layout), pad, choices["buffers"] == 2))
+            recipe.add(d.Share(side.read.array.name, step, tuple(layout), pad, buffers=int(choices["buffers"])))
         return {profile.stage.name: recipe.finish()}
 
 
-def _digits(recipe: Recipe, side: _Side, loop: str, steps: dict[str, int]) -> dict[str, str]:
+def digits(recipe: Recipe, stem: str, loop: str, steps: dict[str, int]) -> dict[str, str]:
     """Split `loop` into one loop for each of `steps`, which descend to 1."""
     *roles, last = steps
     loops = {}
     for role in roles:
         inner = last if role == roles[-1] else f"in_{role}"
-        loops[role], loop = recipe.split(loop, steps[role], "guard", role, inner, side.name)
+        loops[role], loop = recipe.split(loop, steps[role], "guard", role, inner, stem)
     return loops | {last: loop}
 
 
-class _TensorTiles(_Tiles):
+class TensorTiles(Tiles):
     """A warp is 8 by 4 items, as `mma.sync` has it, so it covers 8 * `item_rows` by 4 * `item_columns` points."""
 
     name = "tensor_cores"
@@ -251,8 +215,8 @@ class _TensorTiles(_Tiles):
     def sketch(self) -> Sketch | None:
         unit = self.profile.target.can.matrix_unit
         assert unit is not None
-        halves = all(as_float16(side.factor) for side in self.sides)
-        self.itemsize = 2 if halves else 4
+        self.itemsize = narrowest_float(*[side.factor for side in self.sides]).itemsize
+        halves = self.itemsize == 2
         self._chunk = unit.depth_bytes // self.itemsize  # of depth, which four items read as 16 bytes each
         inner = {dim.var for dim in [*self.sides[0].dims, *self.sides[1].dims, self.depth]}
         allowed = self.sides[0].factor.dtype == FLOAT32 and (halves or self.profile.graph.precision == "tf32")
@@ -268,7 +232,7 @@ class _TensorTiles(_Tiles):
 
     def _is_usual(self, choices: Choices) -> bool:
         """Rows that are dense in depth load faster a whole cache line at a time, which leaves room for one buffer."""
-        dense = all(self._is_dense_in_depth(side) or side.name in self._packed for side in self.sides)
+        dense = all(self._is_dense_in_depth(side) or side.is_packed for side in self.sides)
         whole_lines = dense and size_of(self._depth_dims(choices)) % (2 * self._chunk) == 0
         return (choices["depth"], choices["buffers"]) == ((2 * self._chunk, 1) if whole_lines else (self._chunk, 2))
 
@@ -278,20 +242,22 @@ class _TensorTiles(_Tiles):
         reading += costs.matrix_column_read / int(choices["item_columns"])
         return (costs.matrix_product + reading + 2 * self._filling(choices)) * self.itemsize / 4
 
-    def _split(self, recipe: Recipe, side: _Side, tile: str, choices: Choices) -> dict[str, str]:
+    def _split(self, recipe: Recipe, side: Side, tile: str, choices: Choices) -> dict[str, str]:
         each = int(choices[f"item_{side.name}s"])
         if side is self.sides[0]:
-            return _digits(recipe, side, tile, {"warp": 8 * each, "run": 8, "item": 1})
-        return _digits(recipe, side, tile, {"warp": 4 * each, "run": 4 * min(each, 4), "item": min(each, 4), "lane": 1})
+            return digits(recipe, side.name, tile, {"warp": 8 * each, "run": 8, "item": 1})
+        return digits(
+            recipe, side.name, tile, {"warp": 4 * each, "run": 4 * min(each, 4), "item": min(each, 4), "lane": 1}
+        )
 
     def _split_depth(self, recipe: Recipe, depth: str, choices: Choices) -> list[str]:
         several = int(choices["depth"]) > self._chunk
         return list(recipe.split(depth, self._chunk, "guard", "chunk", "in_chunk", "term")) if several else [depth]
 
-    def _layout(self, side: _Side, loops: list[str], depths: list[str]) -> tuple[list[str], int]:
+    def _layout(self, side: Side, loops: list[str], depths: list[str]) -> tuple[list[str], int]:
         """With depth innermost, an item's part of a row is one 16-byte read."""
-        if self._is_dense_in_depth(side) or side.name in self._packed:
-            return [*depths[:-1], *loops, depths[-1]], self._chunk * (len(depths) > 1 and side.name not in self._packed)
+        if self._is_dense_in_depth(side) or side.is_packed:
+            return [*depths[:-1], *loops, depths[-1]], self._chunk * (len(depths) > 1 and not side.is_packed)
         return [depths[-1], *depths[:-1], *loops], 2
 
     def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:

@@ -26,6 +26,13 @@ class Shared(Local):
 
 
 @dataclass(eq=False, repr=False)
+class Swizzled(Shared):
+    """Within each row of `row_bytes`, pieces of 16 bytes change places, so that a column meets every bank."""
+
+    row_bytes: int
+
+
+@dataclass(eq=False, repr=False)
 class Packed(Constant):
     """A packed constant, which no iteration can index outside of. With `strides`, `data` has gaps."""
 

@@ -209,7 +209,7 @@ class Planner:
         return left
 
     def _cooperate(self, plan: Plan, directive: d.Directive, sources: dict[str, Array]) -> None:
-        if not isinstance(directive, d.Share | d.TensorCores):
+        if not isinstance(directive, d.Share | d.TensorCores | d.TileChain):
             return
         if isinstance(plan.stage, Scan):
             raise ScheduleError("a scan cannot share its operands or use tensor cores; try pack")
@@ -218,6 +218,9 @@ class Planner:
         loop = _place_in(plan, directive.at).loop
         if isinstance(directive, d.TensorCores):
             plan.tensor_cores = directive
+            return
+        if isinstance(directive, d.TileChain):
+            plan.chain = directive
             return
         if sources.get(directive.tensor) not in plan.stage.producers:
             raise ScheduleError(f"it reads no tensor {directive.tensor!r}. {suggest(directive.tensor, sources)}")

@@ -31,6 +31,7 @@ class Plan:
     prefetches: list[Prefetching] = field(default_factory=list)
     shares: list[tuple[Array, Loop, d.Share]] = field(default_factory=list)
     tensor_cores: d.TensorCores | None = None
+    chain: d.TileChain | None = None
 
     @property
     def counters(self) -> list[Loop]:

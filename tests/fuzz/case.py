@@ -4,8 +4,9 @@ import os
 import pickle
 import textwrap
 import traceback
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -14,9 +15,11 @@ import tilewright as tw
 from tests.fuzz.arrays import Guarded, random_values
 from tests.fuzz.checks import may_skip_checks
 from tests.fuzz.emulated import Emulated
+from tests.fuzz.hopper import stand_in, standing_in
 from tests.fuzz.pipelines import random_pipeline
+from tests.fuzz.products import product_op
 from tests.fuzz.programs import random_op
-from tests.fuzz.schedules import directive_schedule, sketch_schedule
+from tests.fuzz.schedules import directive_schedule, product_schedule, sketch_schedule
 from tests.fuzz.windows import windowed_op, winograd_schedule
 from tilewright.codegen import pipeline
 from tilewright.codegen.in_place import copied_input
@@ -28,6 +31,7 @@ from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.index import evaluate_index
 from tilewright.dsl.reference import evaluate_with_tolerances, mismatches
 from tilewright.dsl.stages import stages_as_written
+from tilewright.runtime import artifact
 from tilewright.runtime.cpus import why_not_runnable
 from tilewright.runtime.kernel import prepare
 from tilewright.runtime.memory import overlaps_itself
@@ -54,14 +58,17 @@ class Case:
     views: bool = False
     scheduler: str = "default"  # the stages came from random "directives", or from the choices of "sketches"
     precision: str = "exact"
+    hopper: bool = False  # whether a stand-in for such a card runs it
 
     @property
     def hardware(self):
-        """Most of the time, an OpenCL device of any kind gets the schedules of a small GPU."""
+        """Much of the time, an OpenCL device of any kind gets the schedules of a small GPU."""
         target = resolve_target(self.target)
-        if isinstance(target, CpuTarget) or not self.seed % 3:
+        if self.hopper:
+            return stand_in()
+        if isinstance(target, CpuTarget) or not self.seed % 3 or target.has_wgmma and self.seed % 8:
             return target
-        return replace(target, is_gpu=True, compute_units=1, max_group_size=128, local_bytes=16384)
+        return replace(target, is_gpu=True, compute_units=1, max_group_size=128, local_bytes=16384, large_local_bytes=0)
 
     @property
     def directives(self):
@@ -111,7 +118,11 @@ def scaled_down(case):
         yield
 
 
-def draw_op(random, target, large=False, precision="exact"):
+def draw_op(random, target, large=False, precision="exact", products=False):
+    if products:
+        *op, precision = product_op(random)
+        hopper = target == "opencl" and not resolve_target(target).nvidia_capability and random.randrange(4) > 0
+        return Case(*op, "", target, random.randrange(1000), precision=precision, hopper=hopper)
     if precision == "fast" and random.randrange(4):
         return Case(
             *windowed_op(random), "", target, random.randrange(1000), random.randrange(8) == 7, precision="fast"
@@ -124,13 +135,14 @@ def draw_op(random, target, large=False, precision="exact"):
     return Case(*op, "", target, random.randrange(1000), random.randrange(8) == 7, precision=precision)
 
 
-def draw_schedule(random, case):
-    scheduler = random.choice(["default", "sketches", "directives", "directives", "directives"])
+def draw_schedule(random, case, products=False):
+    scheduler = random.choice(["default", "sketches", *["sketches" if products else "directives"] * 3])
     if case.precision == "fast":
         scheduler = "winograd"
     if scheduler == "default":
         return case
     draw = {"sketches": sketch_schedule, "directives": directive_schedule, "winograd": winograd_schedule}[scheduler]
+    draw = partial(product_schedule, precision=case.precision, hopper=case.hopper) if products else draw
     program = traced(case)[0]
     try:
         graph_of(program, case.hardware, {})
@@ -174,7 +186,8 @@ def _ready(kernel, case):
         return Emulated(kernel, case.target)
     if case.seed % 4 == 0 and case.hardware is resolve_target(case.target):
         kernel = pickle.loads(pickle.dumps(kernel))
-    prepare(kernel)
+    with standing_in() if case.hopper else nullcontext():
+        prepare(kernel)
     return kernel
 
 
@@ -189,7 +202,6 @@ def check(case, on_compiled=lambda: None):
     """Raises unless the kernel agrees with the evaluator. Returns the directives used, and whether both failed."""
     program, inputs = traced(case)
     sizes = {var.name: case.sizes[var.name] for var in program.sizes}
-    shapes = [[_extent(n, program, sizes) for n in array.shape] for array in program.outputs]
     try:
         expected = evaluate_with_tolerances(program, inputs, sizes, case.precision)
     except tw.Error as error:
@@ -208,6 +220,13 @@ def check(case, on_compiled=lambda: None):
             _check_dump(case, program, kernel)
         kernel = _ready(kernel, case)
     on_compiled()
+    with mock.patch.object(artifact, "NARROW_LIMIT", 0) if case.seed % 4 == 3 else nullcontext():  # 64-bit indices
+        _compare(case, program, kernel, inputs, sizes, expected)
+    return directives, expected is None
+
+
+def _compare(case, program, kernel, inputs, sizes, expected):
+    shapes = [[_extent(n, program, sizes) for n in array.shape] for array in program.outputs]
     rng = np.random.default_rng(case.seed)
     for at_end in (True, False):
         given = [Guarded.holding(x, at_end, case.views, rng.integers(2)) for x in inputs]
@@ -236,7 +255,6 @@ def check(case, on_compiled=lambda: None):
                 f"wrong values: {wrong.sum()} of {wrong.size}, first at {np.argwhere(wrong)[:1].tolist()}: "
                 f"{got[wrong][:4]} instead of {want[wrong][:4]}"
             )
-    return directives, expected is None
 
 
 def _extent(index, program, sizes):

@@ -73,7 +73,9 @@ class Worker:
 def directive_names(directives):
     for each in [each for listed in directives.values() for each in listed]:
         name = next(name for name, kind in DIRECTIVES.items() if type(each) is kind)
-        yield f"split ({each.tail})" if isinstance(each, Split) else name
+        yield (
+            f"split ({each.tail})" if isinstance(each, Split) else name + " (4 warps)" * (getattr(each, "warps", 1) > 1)
+        )
 
 
 def judge(case):
@@ -83,13 +85,13 @@ def judge(case):
 def unscheduled(number, options):
     draws = random.Random(number)
     while True:
-        case = draw_op(draws, draws.choice(options.target), options.large, options.precision)
+        case = draw_op(draws, draws.choice(options.target), options.large, options.precision, options.products)
         if re.search(options.using, case.source):
             return draws, case
 
 
 def draw(number, options):
-    return draw_schedule(*unscheduled(number, options))
+    return draw_schedule(*unscheduled(number, options), options.products)
 
 
 class Campaign:
@@ -145,6 +147,7 @@ def main():
     parser.add_argument("--programs", type=int, default=1000, help="how many must compile and be right")
     parser.add_argument("--target", nargs="+", default=["cpu"], help="each program takes one of these")
     parser.add_argument("--large", action="store_true", help="image-sized extents and long reductions")
+    parser.add_argument("--products", action="store_true", help="matrix products, convolutions and attention, for GPUs")
     parser.add_argument("--using", default="", help="only programs whose source matches this regular expression")
     parser.add_argument("--precision", choices=("exact", "fast"), default="exact", help="fast: mostly sliding windows")
     parser.add_argument("--seed", type=int, default=0)

@@ -43,6 +43,22 @@ def sketch_schedule(random, program, target):
     return chosen
 
 
+def product_schedule(random, program, target, precision, hopper):
+    """Like `sketch_schedule`, but seldom a plain sketch, and with a few changes to choices that fit."""
+    chosen = {}
+    for _, sketches in tunable(program, target, precision)[::-1]:
+        sketches = [each for each in sketches if not (hopper and each.name.startswith("tensor_cores"))]  # it lacks mma
+        sketch = random.choices(
+            sketches, [1 if "points" in each.name else 12 if "warp" in each.name else 4 for each in sketches]
+        )[0]
+        choices = dict(sketch.default)
+        for key in random.choices(list(sketch.space), k=8) if sketch.space else ():
+            changed = choices | {key: random.choice(sketch.space[key])}
+            choices = changed if sketch.directives(changed) else choices
+        chosen = {**(sketch.directives(choices) or {}), **chosen}
+    return chosen
+
+
 def directive_schedule(random, program, target):
     stages = normalise(program).stages
     kept = {stage.name: () for stage in stages if random.randrange(4)}
@@ -216,4 +232,5 @@ class Shaper:
     def share(self, tensor):
         at = self.random.choice(self.places())
         pad, double = self.random.choice([0, 0, 1, 4]), self.random.choice([False, True])
-        self.directives.append(d.Share(tensor, at, self.layout(at), pad, double))
+        buffers = 1 + double * (len(self.directives) % 4)
+        self.directives.append(d.Share(tensor, at, self.layout(at), pad, double, buffers))

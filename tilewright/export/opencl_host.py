@@ -10,7 +10,7 @@ from tilewright.dsl.spec import extents
 from tilewright.export.arithmetic import Arithmetic
 from tilewright.export.interface import UNKNOWN_STATUS, Interface, shape_parameter
 from tilewright.export.names import string_literal
-from tilewright.runtime.artifact import FLAG_BYTES, OpenClCode
+from tilewright.runtime.artifact import FLAG_BYTES, HOPPER_MACRO, HOPPER_MARK, NARROW_LIMIT, OpenClCode
 from tilewright.runtime.files import fill_template
 
 _BYTES_PER_LINE = 24
@@ -33,30 +33,43 @@ def _tables(interface: Interface, code: OpenClCode) -> str:
         height, width = data.shape[:2] if n in code.images else (0, 0)
         channel = "CL_HALF_FLOAT" if data.dtype == FLOAT16 else "CL_FLOAT"
         constants.append(f"{{tw_constant{n}, {data.nbytes}, {width}, {height}, {channel}}}")
+    narrow = code.narrow_kernels or [launch.kernel for launch in code.launches]
     for n, launch in enumerate(code.launches):
         lines.append(f"static const int tw_buffers{n}[] = {{{_list(launch.buffers)}}};")
-        fields = string_literal(launch.kernel), f"tw_buffers{n}", len(launch.buffers), int(launch.checks)
+        names = f"{{{_list([string_literal(launch.kernel)], string_literal(narrow[n]))}}}"
+        fields = names, f"tw_buffers{n}", len(launch.buffers), int(launch.checks)
         launches.append(f"{{{_list(fields, str(launch.group_size))}}}")
     pairs = [f"{{{each.input}, {each.output}, {each.copy}}}" for each in interface.artifact.in_place]
     lines += [
         f"static const tw_in_place tw_pairs[] = {{{_list(pairs, '{-1, -1, -1}')}}};",
         f"static const tw_constant tw_constants[] = {{{_list(constants, '{NULL, 0, 0, 0, 0}')}}};",
-        f"static const tw_launch tw_launches[] = {{{_list(launches, '{NULL, NULL, 0, 0, 0}')}}};",
+        f"static const tw_launch tw_launches[] = {{{_list(launches, '{{NULL, NULL}, NULL, 0, 0, 0}')}}};",
         f"static const int tw_statuses[] = {{{_list(interface.statuses(interface.artifact))}}};",
         _byte_array("tw_source", code.source.encode()),
     ]
     return "\n".join(lines)
 
 
-def _measure(interface: Interface, code: OpenClCode) -> str:
-    lines: list[str] = []
+def _arithmetic(interface: Interface, lines: list[str]) -> Arithmetic:
+    """It adds its statements to `lines`."""
 
     def emit(operation: str, operands: tuple[str, ...]) -> str:
         name = f"step{len(lines)}"
         lines.append(f"const int64_t {name} = tw_{operation}(&overflow, {', '.join(operands)});")
         return name
 
-    arithmetic = Arithmetic([(var, f"sizes[{n}]") for n, var in enumerate(interface.artifact.signature.sizes)], emit)
+    return Arithmetic([(var, f"sizes[{n}]") for n, var in enumerate(interface.artifact.signature.sizes)], emit)
+
+
+def _is_narrow(interface: Interface, code: OpenClCode) -> str:
+    lines: list[str] = []
+    tests = [f" && {value} < {NARROW_LIMIT}" for value in map(_arithmetic(interface, lines).value, code.reach)]
+    return "\n".join(f"    {line}" for line in [*lines, f"return !overflow{''.join(tests)};"])
+
+
+def _measure(interface: Interface, code: OpenClCode) -> str:
+    lines: list[str] = []
+    arithmetic = _arithmetic(interface, lines)
     status = arithmetic.status(interface)
     fields = {
         "output_extents": [arithmetic.value(extent) for out in interface.outputs for extent in extents(out.spec)],
@@ -93,6 +106,10 @@ def opencl_host(interface: Interface) -> str:
         flag_bytes=FLAG_BYTES,
         tables=_tables(interface, code),
         measure=_measure(interface, code),
+        is_narrow=_is_narrow(interface, code),
+        hopper=int(code.needs_hopper),
+        hopper_mark=string_literal(HOPPER_MARK),
+        hopper_macro=HOPPER_MACRO,
         parameters=", ".join([*(f"cl_mem {name}" for name in arrays), *size_parameters]),
         array_names=", ".join(arrays),
         size_names=_list(sizes),

@@ -116,7 +116,11 @@ class Attention:
     def blend(self, powers: Tensor, share: Tensor) -> Tensor:
         def element(*at: Any) -> Any:
             *batch, i, e = at
-            total = tw.sum(lambda j: powers[*batch, i, j] * self._read(self._v, batch, j, e), self.shape[-1])
+
+            def term(j: Any) -> Any:  # weights in the dtype of v, as tensor cores need them
+                return powers[*batch, i, j].astype(self._v.dtype).astype(self.dtype) * self._read(self._v, batch, j, e)
+
+            total = tw.sum(term, self.shape[-1])
             return (total * share[at[:-1]]).astype(self._q.dtype)
 
         return tw.compute((*self.shape[:-1], self._v.shape[-1]), with_axes([*self._names, "i", "e"], element))

@@ -1,0 +1,252 @@
+"""The `tile_chain` directive: a work-group takes a chain through its keys a tile at a time. A step is
+
+    dots = queries . keys                          each item for its rows and a share of the keys
+    weights = what the stage makes of the dots     relative to the peak so far, if there is one
+    totals = totals * rescaling + weights . values
+
+Steps in which no term counts are left out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.codegen.gpu.chain_products import (
+    GroupProducts,
+    PlainProducts,
+    Products,
+    Tiling,
+    add_up,
+    assign,
+    declare,
+    registers,
+)
+from tilewright.codegen.gpu.points import at_point, count_of, counting, points_of
+from tilewright.codegen.gpu.ring import MOST_BUFFERS, Ring, Steps
+from tilewright.codegen.gpu.together import BARRIER, combine_across
+from tilewright.codegen.nest import Nest, Publish, Repeat, Settle, Update, When, guarded, in_loops
+from tilewright.dsl.bounds import span
+from tilewright.dsl.chains import LOWEST, ZERO, chain_in, shift_for
+from tilewright.dsl.conditions import FALSE, TRUE, NonNegative, all_of, conjuncts, non_negative
+from tilewright.dsl.dtypes import FLOAT32, INT32
+from tilewright.dsl.errors import ScheduleError
+from tilewright.dsl.expr import Read, Reducer, call, cast, const, select, split_condition, substitute, substitute_cond
+from tilewright.dsl.expr import replace as swap
+from tilewright.dsl.index import Cond, as_index
+from tilewright.dsl.limits import MOST_ROUNDINGS
+from tilewright.dsl.nodes import Expr
+from tilewright.dsl.reducers import adding, compensated, greatest, slots
+from tilewright.runtime.capabilities import WGMMA
+from tilewright.runtime.targets import Target
+from tilewright.schedules.plan.arrays import Spilled
+from tilewright.schedules.plan.loops import Loop
+from tilewright.schedules.plan.plans import Plan
+
+_ONE = const(1, FLOAT32)
+_HIGHER = (call("peak", *slots(False, [FLOAT32]), *slots(True, [FLOAT32])),)
+_PEAK = Reducer("max", (LOWEST,), _HIGHER, _HIGHER)
+
+
+def _tiling(plan: Plan, target: Target, visible: Cond) -> tuple[Loop, Tiling]:
+    """The loop over steps, and the roles of the others."""
+    assert plan.chain is not None
+    chain, order = chain_in(plan.stage.reduction), plan.loops.order
+    if chain is None or plan.shares or plan.attached or plan.loops.across:
+        raise ScheduleError("tile_chain takes a stage that fuse_chain has made, with nothing else shared or inside it")
+    items, step = [loop for loop in order if loop.kind == "item"], plan.loops.find(plan.chain.at)
+    _, *inner = order[order.index(step) :]
+    is_outermost = all(loop.kind in ("group", "item") for loop in order[: order.index(step)])
+    if not is_outermost or not step.reduces or step.kind != "serial" or not inner or not inner[0].reduces:
+        raise ScheduleError("tile_chain needs a loop over steps of the keys just inside the items, and then its keys")
+    keys, *held = inner
+    if not items or keys.extent.terms or keys.extent.offset % max(items[-1].extent.offset, 1) or not count_of(items):
+        raise ScheduleError("the items of the last work-item loop divide the keys of a step, so its extent must")
+    assert plan.stage.reduction is not None
+    weighing = frozenset().union(
+        *[x.variables for x in (chain.weight, *chain.others, plan.stage.reduction.where, visible)]
+    )
+    shared = chain.key.variables | chain.value.variables
+    columns = [loop for loop in held if loop.var not in weighing and loop.var in chain.value.variables]
+    rows = [loop for loop in held if loop not in columns]
+    is_apart = items[-1].var not in weighing and shared.isdisjoint(loop.var for loop in [*rows, *items[:-1]])
+    if not is_apart or any(loop.reduces or loop.kind != "unroll" for loop in held) or not count_of([keys, *held]):
+        raise ScheduleError(
+            "in a tiled chain, the last work-item loop counts columns, the others rows, and those inside the keys are "
+            "unrolled rows or columns"
+        )
+    if not 1 <= plan.chain.buffers <= MOST_BUFFERS:
+        raise ScheduleError(f"a chain has from 1 to {MOST_BUFFERS} buffers, not {plan.chain.buffers}")
+    lines = {loop.var for loop in [*rows, *items]}
+    is_key = all_of(cond for cond in conjuncts(visible) if lines.isdisjoint(cond.variables))
+    own, ring = counting("key", keys.extent.offset // items[-1].extent.offset), Ring(plan.chain.buffers)
+    return step, Tiling(chain, items, keys, rows, columns, own, is_key, ring, plan.loops.inside, target.can)
+
+
+class TiledChain:
+    """`nest` leaves `totals`, which move with the loops of `tile`, as the stage's reduction has them."""
+
+    def __init__(self, plan: Plan, target: Target, tf32: bool) -> None:
+        where = plan.stage.reduction.where if plan.stage.reduction else TRUE
+        static, self._data = split_condition(where)
+        self._static = all_of([static, *[guard.cond for guard in plan.loops.guards if guard.of_terms]])
+        self._step, self._of = _tiling(plan, target, self._static)
+        of = self._of
+        if (cores := plan.tensor_cores) and (cores.at != self._step.name or cores.warps != WGMMA.warps):
+            raise ScheduleError(
+                f"a chain uses tensor cores at its steps, {self._step.name!r}, with warps = {WGMMA.warps}"
+            )
+        if cores and of.chain.operand_dtype == FLOAT32 and not tf32:
+            raise ScheduleError('tensor cores round float32 operands to 10 bits: allow that with precision="tf32"')
+        unit = target.can.group_unit if cores else None
+        self._on_unit = unit is not None
+        self._products: Products = GroupProducts(of, unit) if unit else PlainProducts(of)
+        self.tile = [*of.rows, *of.columns]
+        self._total = registers("total", self.tile)
+        self._sums = [registers(f"total_{n + 1}", of.rows) for n in range(len(of.chain.others))]
+        self._peak, self._seen, self._kept = (registers(name, of.rows) for name in ("peak", "seen", "kept"))
+        self.totals = [self._total, *self._sums, *([self._peak, self._seen] if of.chain.rounding else [])]
+        steps = self._step.extent.constant
+        is_long = not unit and (steps is None or of.keys.extent.offset + 2 * steps > MOST_ROUNDINGS)
+        self._excess = {x: registers("excess", self._loops_of(x), kind=Spilled) for x in self._added if is_long}
+
+    @property
+    def _added(self) -> list[Read]:
+        return [self._total, *self._sums]
+
+    def _loops_of(self, total: Read) -> Sequence[Loop]:
+        return self.tile if total is self._total else self._of.rows
+
+    def nest(self) -> Nest:
+        of = self._of
+        starts = {self._peak: LOWEST, self._seen: ZERO, self._kept: _ONE}
+        before: Nest = (*declare(*self._added, *self._excess.values(), *starts), *self._cleared(self._added))
+        before += tuple(node for each, start in starts.items() for node in assign(of.rows, each, start))
+        after = [self._across(each, adding(FLOAT32)) for each in self._sums]
+        after += [self._across(self._seen, greatest(FLOAT32))] if of.chain.rounding else []
+        return (*before, *self._products.start, *self._steps(), *[x for each in after for x in each], *self._repair())
+
+    def _cleared(self, totals: Sequence[Read]) -> Nest:
+        pairs = [(total, each) for total in totals for each in (total, self._excess.get(total)) if each]
+        return tuple(node for total, each in pairs for node in assign(self._loops_of(total), each, ZERO))
+
+    def _across(self, total: Read, reducer: Reducer) -> Nest:
+        of = self._of
+        return combine_across([total], reducer, (), of.rows, of.across, of.items, of.can.warp_size)
+
+    def _throughout(self, loops: Sequence[Loop], cond: Cond, everywhere: bool) -> Cond:
+        """That `cond` holds at every point of `loops`; or, without `everywhere`, that it may hold at some."""
+        extents, found = {loop.var: loop.extent for loop in loops}, []
+        for part in conjuncts(cond):
+            ends = span(part.index, extents, self._of.facts) if isinstance(part, NonNegative) else None
+            found.append(non_negative(ends.lo if everywhere else ends.hi) if ends else FALSE if everywhere else TRUE)
+        return all_of(found)
+
+    def _steps(self) -> Nest:
+        of, step = self._of, self._step
+        steps = Steps(self._products.copies, self._compute())
+        if self._on_unit:
+            settle = Settle(tuple(at_point(self._total, point) for point in points_of(self.tile)))
+            # With buffers to spare, the second product goes on while the next step starts.
+            if of.ring.buffers > 3:
+                steps = replace(steps, publish=(Publish(),), settle=replace(settle, pending=1))
+            else:
+                steps = replace(steps, publish=(Publish(),), compute=(*steps.compute, settle))
+        loop = Repeat(step.var, step.extent, "serial", (), as_index(0), step.extent)
+        single: tuple[Nest, Nest, Nest] = (), (*of.ring.single(steps), BARRIER), ()
+        before, body, after = of.ring.overlapped([loop], steps) if of.ring.buffers > 1 else single
+        is_needed = self._throughout([*of.items, *of.rows, of.keys], self._static, everywhere=False)
+        return (*before, replace(loop, body=guarded(is_needed, body)), *after)
+
+    def _compute(self) -> Nest:
+        of, chain = self._of, self._of.chain
+        each, at = [*of.rows, of.own_keys], {of.keys.var: self._products.key}
+        dots, weights = registers("dots", each), registers("weights", each)
+
+        def own(expr: Expr) -> Expr:
+            return substitute(swap(expr, {chain.inner: dots}), at)
+
+        visible = own(call("and", self._static, self._data))
+        is_whole = self._throughout(each, substitute_cond(self._static, at), True) if self._data is TRUE else FALSE
+        seeing = Update((self._seen.array,), self._seen.indices, (select(visible, _ONE, ZERO),), _PEAK)
+        masking = assign(each, weights, select(visible, weights, LOWEST if chain.rounding else ZERO))
+        nest: Nest = (
+            *declare(dots, weights),
+            *self._products.first(dots),
+            *assign(each, weights, own(chain.weight)),
+            When(is_whole, assign(of.rows, self._seen, _ONE), (*masking, *in_loops(each, (seeing,)))),
+            *(self._exponentials(weights) if chain.rounding else ()),
+        )
+        for total, term in zip(self._sums, chain.others, strict=True):
+            weighted = call("mul", weights, own(term)) if chain.rounding else own(term)
+            counted = weights if term is (_ONE if chain.rounding else chain.weight) else select(visible, weighted, ZERO)
+            part = registers("part", of.rows)
+            nest += (
+                *declare(part),
+                *assign(of.rows, part, ZERO),
+                *add_up(each, part, counted),
+                *self._add(total, part),
+            )
+        if self._on_unit:
+            rescaled = assign(self.tile, self._total, call("mul", self._total, self._kept)) if chain.rounding else ()
+            return (*nest, *rescaled, *self._products.second(weights, self._total))
+        part = registers("part", self.tile)
+        nest += (*assign(each, weights, self._rounded(weights)), *declare(part), *assign(self.tile, part, ZERO))
+        return (*nest, *self._products.second(weights, part), *self._add(self._total, part))
+
+    def _rounded(self, weight: Expr) -> Expr:
+        return cast(cast(weight, self._of.chain.rounding or FLOAT32), FLOAT32)
+
+    def _exponentials(self, weights: Read) -> Nest:
+        """Raises the peak, and turns scores into weights."""
+        of = self._of
+        each, top = [*of.rows, of.own_keys], registers("top", of.rows)
+        return (
+            *declare(top),
+            *assign(of.rows, top, self._peak),
+            *in_loops(each, (Update((top.array,), top.indices, (weights,), _PEAK),)),
+            *self._across(top, _PEAK),
+            *assign(of.rows, self._kept, call("quick_exp", call("sub", self._peak, shift_for(top)))),
+            *assign(of.rows, self._peak, top),
+            *assign(each, weights, call("quick_exp", call("sub", weights, shift_for(top)))),
+        )
+
+    def _add(self, total: Read, part: Read) -> Nest:
+        """Rescales the total, and adds a step's part. A long sum carries along what rounding has added to it."""
+        loops, excess = self._loops_of(total), self._excess.get(total)
+        if excess is None:
+            return assign(loops, total, call("fma", total, self._kept, part))
+        rescaled = [node for each in (total, excess) for node in assign((), each, call("mul", each, self._kept))]
+        added = Update((total.array, excess.array), total.indices, (part,), compensated(adding(FLOAT32)))
+        return in_loops(loops, (*rescaled, added))
+
+    def _repair(self) -> Nest:
+        """A masked term has a weight of 0, which a value that is not finite turns into NaN.
+
+        That is rare, so an item that finds a NaN which its scores do not explain takes its terms again one by one.
+        """
+        of, chain, total = self._of, self._of.chain, self._total
+        if self._data is TRUE and self._static is of.is_key:
+            return ()
+        spoilt, dot, weight = registers("spoilt", (), INT32), registers("dot", of.rows), registers("weight", of.rows)
+        is_spoilt = call("and", call("ne", total, total), call("lt", self._peak, call("neg", LOWEST)))
+        part, keys = registers("part", self.tile), replace(of.keys, kind="serial")
+        feature = Loop(*chain.inner.axes[0], keys.role, ())
+        value = swap(chain.weight, {chain.inner: dot})
+        if chain.rounding:
+            value = self._rounded(call("exp", call("sub", value, shift_for(self._peak))))
+        term = select(call("and", self._static, self._data), call("mul", weight, chain.value), ZERO)
+        one_key = (
+            *assign(of.rows, dot, ZERO),
+            *add_up([feature, *of.rows], dot, chain.inner.terms[0]),
+            *assign(of.rows, weight, value),
+            *add_up(self.tile, part, term),
+        )
+        one_step = (*assign(self.tile, part, ZERO), *in_loops([keys], one_key), *self._add(total, part))
+        again = (*declare(dot, weight, part), *self._cleared([total]), *assign(of.rows, self._kept, _ONE))
+        return (
+            *declare(spoilt),
+            *assign((), spoilt, const(0, INT32)),
+            *assign(self.tile, spoilt, call("or", spoilt, cast(is_spoilt, INT32))),
+            When(call("ne", spoilt, const(0, INT32)), (*again, *in_loops([self._step], one_step))),
+        )
