@@ -7,13 +7,15 @@ import json
 import os
 import sys
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Any
 
 import tilewright as tw
 from benchmarks import cpu, peers, report
 from benchmarks.generator import generated_rows
+from benchmarks.gpu import layers
+from benchmarks.gpu import tasks as gpu_tasks
+from benchmarks.gpu.timing import has_cuda
 from benchmarks.tasks import harness
 from benchmarks.timing import keep_freed_memory
 from benchmarks.workloads import Row, call_of, data_of, listed_rows
@@ -34,13 +36,15 @@ def _parser() -> argparse.ArgumentParser:
         "--tasks", nargs="?", const="", metavar="NAME,...", help="users' kernels: all, or by name or set"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the generated layers")
-    parser.add_argument("--precision", choices=("exact", "fast"), default="exact", help="of the layers on the CPU")
+    parser.add_argument("--precision", choices=("exact", "fast"), default="exact", help="of the layers")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--no-peers", action="store_true", help="time Tilewright alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the ratios, as .svg or .png")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--extras", action="store_true", help="symbolic sizes, threads, overheads and growth")
+    mode.add_argument(
+        "--extras", action="store_true", help="symbolic sizes, threads, overheads, growth; with --gpu, 16 bits"
+    )
     mode.add_argument("--tune", type=float, metavar="SECONDS", help="tune each row and layout into the shipped file")
     parser.add_argument("--layout", choices=("NCHW", "NHWC"), type=str.upper, help="with --tune: this one only")
     parser.add_argument("--gpu", action="store_true", help="the best OpenCL device, beside PyTorch on CUDA")
@@ -77,12 +81,9 @@ def _compare(rows: list[Row], effort: cpu.Effort, with_peers: bool, results: dic
     print(report.header(), flush=True)
     results.update(rows=[], failed=[])
     for row in rows:
-        try:
+        with report.going_on(row.name, results["failed"]):
             results["rows"].append(cpu.measure(row, effort, with_peers, results["precision"]))
             print(report.table_line(results["rows"][-1]), flush=True)
-        except Exception:  # the other rows are still worth having; the exit status tells
-            results["failed"].append(row.name)
-            print(f"{row.name} failed:\n{traceback.format_exc(-4)}", file=sys.stderr, flush=True)
     print("\nTimes are in ms. Ratio is the fastest peer's time over ours; the last column holds all to NCHW.")
     for result in results["rows"]:
         for remark in report.remarks(result):
@@ -98,17 +99,27 @@ def _conclude(results: dict[str, Any]) -> None:
         print(f"FAILED, and missing from the means: {', '.join(results['failed'])}")
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    for_layers = arguments.gpu or arguments.tune or arguments.extras or arguments.chart or arguments.no_peers
-    if arguments.tasks is not None and for_layers:
-        raise tw.Error("--tasks goes only with --quick and --json")
-    rows = _select(arguments)
-    if arguments.precision != "exact" and (arguments.gpu or arguments.extras or arguments.tasks is not None):
-        raise tw.Error("--precision is for the layers on the CPU, not for --gpu, --extras or --tasks")
-    if arguments.gpu:
-        from benchmarks import gpu
+def _on_gpu(rows: list[Row], tasks: list[str], arguments: argparse.Namespace) -> int:
+    if arguments.tasks is not None:
+        return gpu_tasks.main(harness.select(tasks), arguments)
+    if arguments.extras and has_cuda():
+        from benchmarks.gpu import extras
 
-        return gpu.main(rows, arguments)
+        return extras.main(arguments)
+    if arguments.extras:
+        raise tw.Error("--gpu --extras needs an NVIDIA card, and a PyTorch that can use it")
+    return layers.main(rows, arguments)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    for_layers = arguments.tune or arguments.extras or arguments.chart or arguments.no_peers
+    if arguments.tasks is not None and for_layers:
+        raise tw.Error("--tasks goes only with --gpu, --quick and --json")
+    rows, tasks = _select(arguments), (arguments.tasks or "").replace(",", " ").split()
+    if arguments.precision != "exact" and (arguments.extras or arguments.tasks is not None):
+        raise tw.Error("--precision is for the layers, not for --extras or --tasks")
+    if arguments.gpu:
+        return _on_gpu(rows, tasks, arguments)
     if arguments.tune:
         return _tune(rows, arguments)
     keep_freed_memory()
@@ -125,7 +136,7 @@ def _run(arguments: argparse.Namespace) -> int:
         for line in extras.lines(rows, effort, results):
             print(line, flush=True)
     elif arguments.tasks is not None:
-        harness.compare(harness.select(arguments.tasks.replace(",", " ").split()), effort, results)
+        harness.compare(harness.select(tasks), effort, results)
         _conclude(results)
     else:
         _compare(rows, effort, bool(versions), results)

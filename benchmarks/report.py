@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +61,16 @@ def remarks(result: Result) -> list[str]:
         if timing["page_faults"] > _MANY_FAULTS:
             found.append(f"{name} had {timing['page_faults']:.0f} page faults in each call")
     return [f"{result['name']}: {remark}" for remark in found]
+
+
+@contextlib.contextmanager
+def going_on(name: str, failed: list[str]) -> Iterator[None]:
+    """After a row that fails, the others are still worth having. The exit status tells."""
+    try:
+        yield
+    except Exception:
+        failed.append(name)
+        print(f"{name} failed:\n{traceback.format_exc(-4)}", file=sys.stderr, flush=True)
 
 
 def mean_and_worst(ratios: Mapping[str, float]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import importlib
 import os
 import sys
 import time
-import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -59,7 +58,7 @@ def select(names: Sequence[str]) -> list[Listed]:
     return [task for task in tasks if task in chosen or not names]
 
 
-def _is_close(got: Any, want: Array, tolerance: float) -> bool:
+def is_close(got: Any, want: Array, tolerance: float) -> bool:
     """Peers may have a batch axis that the task has not."""
     got, want = np.squeeze(np.asarray(got)), np.squeeze(want)
     if got.dtype.kind == "f":
@@ -83,14 +82,14 @@ def measure(task: Task, threads: int, effort: Effort) -> dict[str, Any]:
     kernel, out, compile_seconds = _compiled(task, task.is_symbolic, inputs, threads)
     peers = task.peers() if callable(task.peers) else task.peers
     want = np.array(np.asarray((task.truth or next(iter(peers.values())))()))
-    if not _is_close(out, want, task.tolerance):
+    if not is_close(out, want, task.tolerance):
         raise AssertionError("the kernel's result differs from its peer's")
-    wrong = [name for name, run in peers.items() if not _is_close(run(), want, task.tolerance)]
+    wrong = [name for name, run in peers.items() if not is_close(run(), want, task.tolerance)]
     runs = {("peer", name): run for name, run in peers.items() if name not in wrong}
     runs[OURS, ""] = functools.partial(kernel, *inputs, out=out)
     if task.letters and not task.is_symbolic:
         symbolic, got, _ = _compiled(task, True, inputs, threads)
-        if not _is_close(got, want, task.tolerance):
+        if not is_close(got, want, task.tolerance):
             raise AssertionError("with symbolic sizes, the kernel's result differs from its peer's")
         runs[_SYMBOLIC] = functools.partial(symbolic, *inputs, out=out)
     with threadpool_limits(threads, "blas"):
@@ -122,15 +121,12 @@ def compare(tasks: Sequence[Listed], effort: Effort, results: dict[str, Any]) ->
     results.update(rows=[], failed=[])
     sets: dict[str, dict[str, float]] = {}
     for name, set_name, build in tasks:
-        try:
+        with report.going_on(name, results["failed"]):
             for threads in sorted({1, thread_count()}):
                 result = {"name": name, "set": set_name, **measure(build(threads), threads, effort)}
                 results["rows"].append(result)
                 sets.setdefault(f"{set_name}, {threads} thread{'s' if threads > 1 else ''}", {})[name] = result["ratio"]
                 print(_table_line(result), flush=True)
-        except Exception:  # the other tasks are still worth having; the exit status tells
-            results["failed"].append(name)
-            print(f"{name} failed:\n{traceback.format_exc(-4)}", file=sys.stderr, flush=True)
     print("\nRatio is the fastest peer's time over ours.")
     for result in results["rows"]:
         for peer in result["wrong_peers"]:

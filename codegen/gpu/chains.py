@@ -24,6 +24,7 @@ from tilewright.codegen.gpu.chain_products import (
 )
 from tilewright.codegen.gpu.points import at_point, count_of, counting, points_of
 from tilewright.codegen.gpu.ring import MOST_BUFFERS, Ring, Steps
+from tilewright.codegen.gpu.tiles import check_local_memory, expand_copies
 from tilewright.codegen.gpu.together import BARRIER, combine_across
 from tilewright.codegen.nest import Nest, Publish, Repeat, Settle, Update, When, guarded, in_loops
 from tilewright.dsl.bounds import span
@@ -91,7 +92,7 @@ class TiledChain:
         static, self._data = split_condition(where)
         self._static = all_of([static, *[guard.cond for guard in plan.loops.guards if guard.of_terms]])
         self._step, self._of = _tiling(plan, target, self._static)
-        of = self._of
+        self._target, of = target, self._of
         if (cores := plan.tensor_cores) and (cores.at != self._step.name or cores.warps != WGMMA.warps):
             raise ScheduleError(
                 f"a chain uses tensor cores at its steps, {self._step.name!r}, with warps = {WGMMA.warps}"
@@ -124,7 +125,9 @@ class TiledChain:
         before += tuple(node for each, start in starts.items() for node in assign(of.rows, each, start))
         after = [self._across(each, adding(FLOAT32)) for each in self._sums]
         after += [self._across(self._seen, greatest(FLOAT32))] if of.chain.rounding else []
-        return (*before, *self._products.start, *self._steps(), *[x for each in after for x in each], *self._repair())
+        nest = (*before, *self._products.start, *self._steps(), *[x for each in after for x in each], *self._repair())
+        check_local_memory(nest, self._target)
+        return expand_copies(nest)
 
     def _cleared(self, totals: Sequence[Read]) -> Nest:
         pairs = [(total, each) for total in totals for each in (total, self._excess.get(total)) if each]

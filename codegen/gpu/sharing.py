@@ -48,10 +48,8 @@ from tilewright.schedules.plan.plans import Plan
 
 def cooperate(nest: Nest, plan: Plan, target: Target, tf32: bool) -> Nest:
     """`nest` with its shared operands, and every barrier where all items reach it."""
-    if plan.chain:  # it has placed its own barriers
-        with blame(plan.stage.name, plan.chain.where):
-            check_local_memory(nest, target)
-        return expand_copies(nest)
+    if plan.chain:  # it has placed its own copies and barriers
+        return nest
     by_loop: dict[Loop, list[tuple[Array, Share]]] = {}
     for array, loop, share in plan.shares:
         by_loop.setdefault(loop, []).append((array, share))

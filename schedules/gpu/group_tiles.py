@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright.dsl.analysis import narrowed, narrowest_float
+from tilewright.dsl.cached import cached_property
 from tilewright.dsl.dtypes import FLOAT32
 from tilewright.dsl.expr import Read, Select
 from tilewright.runtime.capabilities import WGMMA
@@ -39,6 +40,13 @@ class GroupTiles(TensorTiles):
 
     def _is_fetched(self, side: Side, choices: Choices) -> bool:
         """Whether its tile is copied without passing through registers."""
+        return self._fetched[side.name, bool(choices.get("fuse_taps"))]
+
+    @cached_property
+    def _fetched(self) -> dict[tuple[str, bool], bool]:
+        return {(x.name, fused): self._fetches(x, {"fuse_taps": fused}) for x in self.sides for fused in (False, True)}
+
+    def _fetches(self, side: Side, choices: Choices) -> bool:
         if side.is_packed or not self.profile.target.can.async_copies:
             return self.profile.target.can.async_copies
         dtype, run = narrowest_float(*[each.factor for each in self.sides]), ACCESS_BYTES // self.itemsize

@@ -118,10 +118,9 @@ def scaled_down(case):
         yield
 
 
-def draw_op(random, target, large=False, precision="exact", products=False):
+def draw_op(random, target, large=False, precision="exact", products=False, hopper=False):
     if products:
         *op, precision = product_op(random)
-        hopper = target == "opencl" and not resolve_target(target).nvidia_capability and random.randrange(4) > 0
         return Case(*op, "", target, random.randrange(1000), precision=precision, hopper=hopper)
     if precision == "fast" and random.randrange(4):
         return Case(
@@ -142,7 +141,7 @@ def draw_schedule(random, case, products=False):
     if scheduler == "default":
         return case
     draw = {"sketches": sketch_schedule, "directives": directive_schedule, "winograd": winograd_schedule}[scheduler]
-    draw = partial(product_schedule, precision=case.precision, hopper=case.hopper) if products else draw
+    draw = partial(product_schedule, precision=case.precision) if products else draw
     program = traced(case)[0]
     try:
         graph_of(program, case.hardware, {})

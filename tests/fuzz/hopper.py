@@ -1,7 +1,7 @@
 """A stand-in for one of NVIDIA's Hopper cards: the inline PTX of a kernel is rewritten as OpenCL C for any device.
 
 It follows NVIDIA's description of each instruction, and shares nothing with the compiler. An asynchronous copy spoils
-its target at once and arrives only when it is waited for. Products finish at once, so a missing wait for one goes unseen.
+its target at once and arrives only when it is waited for. Products finish at once, so no wait for one is checked.
 """
 
 import re
@@ -21,7 +21,8 @@ typedef struct { uint at[256], size[256], batch[256], count, batches; __global c
 
 float em_element(uint word, int position, int kind) {
     ushort bits = word >> 16 * position;
-    return kind == 2 ? as_float(word & 0xFFFFE000) : kind == 1 ? as_float((uint)bits << 16) : vload_half(0, (half *)&bits);
+    if (kind == 2) return as_float(word & 0xFFFFE000);
+    return kind == 1 ? as_float((uint)bits << 16) : vload_half(0, (half *)&bits);
 }
 
 uint em_rounded(float x, int kind) {
@@ -44,7 +45,8 @@ void em_arrive(em_copies *copies, __local uchar *memory, uint pending) {
     copies->batches++;
     for (uint n = 0; n < copies->count; n++) {
         if (copies->batch[n] + pending < copies->batches) {
-            for (uint b = 0; b < copies->size[n]; b++) memory[copies->at[n] + b] = copies->from[n] ? copies->from[n][b] : 0;
+            for (uint b = 0; b < copies->size[n]; b++)
+                memory[copies->at[n] + b] = copies->from[n] ? copies->from[n][b] : 0;
         } else {
             copies->at[left] = copies->at[n], copies->size[left] = copies->size[n];
             copies->batch[left] = copies->batch[n], copies->from[left++] = copies->from[n];
@@ -76,6 +78,17 @@ __attribute__((noinline)) float em_wgmma(__local uchar *memory, __local uint *wo
         float a = stride ? em_held(words, stride, row, term, kind)
                          : em_described(memory, left, turned_left, EM_ITEM / 32 % 4 * 16 + row, term, kind);
         total += a * em_described(memory, right, turned_right, column, term, kind);
+    }
+    return total;
+}
+
+// Each item has four words of the left operand, and then two of the right.
+__attribute__((noinline)) float em_mma(__local uint *words, int number, int kind) {
+    int row = EM_ITEM % 32 / 4 + number / 2 * 8, column = EM_ITEM % 4 * 2 + number % 2, each = kind == 2 ? 1 : 2;
+    float total = 0;
+    for (int term = 0; term < 8 * each; term++) {
+        uint word = words[(EM_ITEM / 32 * 32 + column * 4 + term / each % 4) * 6 + 4 + term / (4 * each)];
+        total += em_held(words, 6, row, term, kind) * em_element(word, term % each, kind);
     }
     return total;
 }
@@ -128,6 +141,10 @@ def _statement(match):
         parts = [f"em_rounded({value}, {_KINDS[found[1]]}) << {16 * n}" for n, value in enumerate(values[1:])]
         assert len(parts) == 1 or "%2, %1" in instructions  # the first source goes to the upper half
         return f"{values[0]} = {' | '.join(parts)};"
+    if found := re.search(r"mma\.sync\S+\.(\w+)\.f32 ", instructions):
+        shown = [f"em_words[EM_ITEM * 6 + {n}] = {word};" for n, word in enumerate(values[4:])]
+        added = [f"{total} += em_mma(em_words, {n}, {_KINDS[found[1]]});" for n, total in enumerate(values[:4])]
+        return " ".join([*shown, "EM_MEET;", *added, "EM_MEET;"])
     if "shfl.sync.bfly" in instructions:
         shown, taken = f"em_words[EM_ITEM] = as_uint({values[1]});", f"as_float(em_words[EM_ITEM ^ {values[2]}])"
         return f"{shown} EM_MEET; {values[0]} = {taken}; EM_MEET;"

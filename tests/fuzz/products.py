@@ -69,6 +69,7 @@ def _attention(random, sizes, dtype):
         pick(["{} * 0.125", "{} * 0.25 + m[i, j]", "{} / 16"]),
     )
     score = score.format(f"tw.sum(lambda c: q[a, i, c] * k[a // {group}, j, c], {features})")
+    score = f"tw.where({visible}, {score}, -np.inf)" if style == "masked" else score
     over = _spelled(keys) + f", where=lambda j: {visible}" * (style == "where")
     shift = pick(["top[a, i]", "top[a, i]", "tw.maximum(top[a, i], 0)", "0"])
     weight = pick([f"tw.exp(s[a, i, j] - {shift})"] * 4 + ["tw.maximum(s[a, i, j], 0)"])
@@ -82,7 +83,7 @@ def _attention(random, sizes, dtype):
     )
     shape = _spelled(heads * group, rows)
     source = f"""def fuzzed(q, k, v, m):
-    s = tw.compute(({shape}, {_spelled(keys)}), lambda a, i, j: {f"tw.where({visible}, {score}, -np.inf)" if style == "masked" else score})
+    s = tw.compute(({shape}, {_spelled(keys)}), lambda a, i, j: {score})
     top = tw.compute(({shape}), lambda a, i: tw.max(lambda j: s[a, i, j], {over}))
     p = tw.compute(s.shape, lambda a, i, j: {weight})
     z = tw.compute(({shape}), lambda a, i: tw.sum(lambda j: p[a, i, j], {over}))

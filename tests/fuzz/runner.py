@@ -85,7 +85,9 @@ def judge(case):
 def unscheduled(number, options):
     draws = random.Random(number)
     while True:
-        case = draw_op(draws, draws.choice(options.target), options.large, options.precision, options.products)
+        case = draw_op(
+            draws, draws.choice(options.target), options.large, options.precision, options.products, options.hopper
+        )
         if re.search(options.using, case.source):
             return draws, case
 
@@ -148,6 +150,7 @@ def main():
     parser.add_argument("--target", nargs="+", default=["cpu"], help="each program takes one of these")
     parser.add_argument("--large", action="store_true", help="image-sized extents and long reductions")
     parser.add_argument("--products", action="store_true", help="matrix products, convolutions and attention, for GPUs")
+    parser.add_argument("--hopper", action="store_true", help="with --products: a slow stand-in for such a card")
     parser.add_argument("--using", default="", help="only programs whose source matches this regular expression")
     parser.add_argument("--precision", choices=("exact", "fast"), default="exact", help="fast: mostly sliding windows")
     parser.add_argument("--seed", type=int, default=0)

@@ -43,11 +43,10 @@ def sketch_schedule(random, program, target):
     return chosen
 
 
-def product_schedule(random, program, target, precision, hopper):
+def product_schedule(random, program, target, precision):
     """Like `sketch_schedule`, but seldom a plain sketch, and with a few changes to choices that fit."""
     chosen = {}
     for _, sketches in tunable(program, target, precision)[::-1]:
-        sketches = [each for each in sketches if not (hopper and each.name.startswith("tensor_cores"))]  # it lacks mma
         sketch = random.choices(
             sketches, [1 if "points" in each.name else 12 if "warp" in each.name else 4 for each in sketches]
         )[0]

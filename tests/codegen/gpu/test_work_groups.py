@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from benchmarks import gpu
+from benchmarks.gpu import layers as gpu
 from benchmarks.workloads import listed_rows
 from tests.running import assert_close
 from tests.support import ROOT, need

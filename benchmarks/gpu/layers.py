@@ -1,34 +1,30 @@
-"""Rows on a GPU: Tilewright through OpenCL beside PyTorch on CUDA, eager and compiled, with the data on the device."""
+"""Rows on a GPU: with the data on the device and, on an NVIDIA card, beside PyTorch's eager and compiled forms."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import json
-import multiprocessing
-import os
-import sys
-import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import tilewright as tw
 from benchmarks import report
-from benchmarks.timing import alternate
+from benchmarks.gpu import timing
 from benchmarks.workloads import CONVOLUTIONS, Data, Row, call_of, data_of, torch_function, torch_tensors
-from tilewright.runtime.kernel import artifact_of
+from tilewright.runtime.kernel import artifact_of, prepare
 from tilewright.runtime.roofline import copy_rate, describe_hardware, fma_rate
 from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules.lookup import shipped_path
 
-OURS = "Tilewright"
+_COLUMNS = {"Row": -24, "Layout": -6, "Of limit": 8, "Ours": 6, "PyTorch": 7, "torch.compile": 13, "CUDA graph": 10}
+_COLUMNS["Ratio"] = 6
 _SAMPLES = 7  # distinct ones, repeated through the batch; a prime, so that no tile of samples repeats
-_CALLS = 10  # enqueued between two waits
-_TOLERANCE = {"exact": 2e-5, "tf32": 2e-3}  # of the largest value
-_PEER_TOLERANCE = {"exact": 1e-3, "tf32": 1e-2}  # cuDNN may choose a Winograd or Fourier transform
+_TOLERANCE = {"exact": 2e-5, "fast": 2e-5, "tf32": 2e-3}  # of the largest value
+_PEER_TOLERANCE = {"exact": 1e-3, "fast": 1e-3, "tf32": 1e-2}  # cuDNN may choose a Winograd or Fourier transform
 
 
 class Job(NamedTuple):
@@ -37,7 +33,7 @@ class Job(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.row.name + " tf32" * (self.precision == "tf32")
+        return self.row.name + f" {self.precision}" * (self.precision != "exact")
 
 
 def at_gpu_batch(row: Row) -> Row:
@@ -53,7 +49,7 @@ def _samples(row: Row) -> Data:
 def compile_ours(job: Job, layout: str, compiler: Callable[..., Any] = tw.compile, **settings: Any) -> Any:
     call = call_of(job.row, _samples(job.row), layout)
     specs = [tw.spec((job.row.x[0], *array.shape[1:]), array.dtype) for array in call.inputs]
-    settings.update(call.attributes, target="opencl", precision=job.precision)
+    settings.update(call.attributes, target=settings.get("target", "opencl"), precision=job.precision)
     return compiler(call.op, *specs, *map(tw.const, call.constants), **settings)
 
 
@@ -76,8 +72,7 @@ def _peers(job: Job, layout: str) -> dict[str, Callable[[], Any]]:
 
 
 def _warm_caches(job: Job, layout: str, with_peers: bool) -> None:
-    """Compiling takes most of the time, so it is done side by side beforehand. Failures show again later."""
-    compile_ours(job, layout)
+    prepare(compile_ours(job, layout, target="cuda" if with_peers else "opencl"))
     if with_peers:
         import torch
 
@@ -104,26 +99,29 @@ def _checker(job: Job) -> Callable[[Any, float], bool]:
     return agrees
 
 
-def _batched(run: Callable[[], Any], wait: Callable[[], Any]) -> Callable[[], None]:
-    def calls() -> None:
-        for _ in range(_CALLS):
-            run()
-        wait()
-
-    return calls
-
-
-def _ours(job: Job, layout: str, agrees: Callable[[Any, float], bool]) -> tuple[Callable[[], None], str]:
+def _ours(
+    job: Job, layout: str, agrees: Callable[[Any, float], bool], on_cuda: bool
+) -> tuple[dict[timing.Key, timing.Run], str]:
     import torch
 
-    kernel, order = compile_ours(job, layout), np.arange(job.row.x[0]) % _SAMPLES
-    inputs = [tw.to_device(array[order]) for array in call_of(job.row, _samples(job.row), layout).inputs]
+    kernel, order = (
+        compile_ours(job, layout, target="cuda" if on_cuda else "opencl"),
+        np.arange(job.row.x[0]) % _SAMPLES,
+    )
+    samples = call_of(job.row, _samples(job.row), layout).inputs
+    inputs = [torch.from_numpy(x).cuda()[order] if on_cuda else tw.to_device(x[order]) for x in samples]
     out = kernel(*inputs)
-    out.fill(np.nan if out.dtype.kind == "f" else 113)
-    got = torch.from_numpy(kernel(*inputs, out=out).get())
+    (out.fill_ if on_cuda else out.fill)(np.nan if np.dtype(job.row.dtype).kind == "f" else 113)
+    run = partial(kernel, *inputs, out=out)
+    got = run() if on_cuda else torch.from_numpy(run().get())
     if not agrees(got.permute(0, 3, 1, 2) if layout == "NHWC" else got, _TOLERANCE[job.precision]):
         raise AssertionError(f"the {layout} kernel's result is wrong")
-    return _batched(lambda: kernel(*inputs, out=out), out.queue.finish), artifact_of(kernel).schedule_origin
+    runs = (
+        timing.both_ways(timing.OURS, layout, run)
+        if on_cuda
+        else {(timing.OURS, layout): timing.batched(run, out.queue.finish)}
+    )
+    return runs, artifact_of(kernel).schedule_origin
 
 
 def measure(job: Job, rates: tuple[float, float], rounds: int, with_peers: bool) -> dict[str, Any]:
@@ -134,55 +132,38 @@ def measure(job: Job, rates: tuple[float, float], rounds: int, with_peers: bool)
     row, agrees = job.row, _checker(job)
     runs, origins, wrong = {}, {}, []
     for layout in row.layouts:
-        runs[OURS, layout], origins[layout] = _ours(job, layout, agrees)
+        ours, origins[layout] = _ours(job, layout, agrees, with_peers)
+        runs |= ours
         for name, run in _peers(job, layout).items() if with_peers else ():
             if agrees(run(), _PEER_TOLERANCE[job.precision]):
-                runs[name, layout] = _batched(run, torch.cuda.synchronize)
+                runs |= timing.both_ways(name, layout, run)
             else:
                 wrong.append(f"{name} {layout}")
-    timings = {key: timing.seconds / _CALLS for key, timing in alternate(runs, rounds, 0.01).items()}
-    best: dict[str, dict[str, Any]] = {}
-    for (library, layout), seconds in sorted(timings.items(), key=lambda item: item[1]):
-        best.setdefault(library, {"variant": layout, "seconds": seconds})
-    ours, fastest = best.pop(OURS), next(iter(best), None)
-    limit = max(row.flops / rates[0] if job.precision == "exact" else 0, row.bytes / rates[1])
-    return {
-        "name": job.name,
-        "row": vars(row),
-        "precision": job.precision,
-        "ours": ours,
-        "origins": origins,
-        "peers": best,
-        "fastest_peer": fastest,
-        "ratio": best[fastest]["seconds"] / ours["seconds"] if fastest else None,
-        "share_of_limit": limit / ours["seconds"] if job.precision == "exact" else None,
-        "variants": {" ".join(key): seconds for key, seconds in timings.items()},
-        "wrong_peers": wrong,
-    }
+    result = timing.compare(runs, rounds)
+    share = max(row.flops / rates[0], row.bytes / rates[1]) / result["ours"]["seconds"]
+    described = {"name": job.name, "row": vars(row), "precision": job.precision, "origins": origins}
+    return {**described, **result, "share_of_limit": share if job.precision == "exact" else None, "wrong_peers": wrong}
 
 
 def table_line(result: dict[str, Any]) -> str:
-    timings = [result["ours"], *[result["peers"].get(name) for name in ("PyTorch", "torch.compile")]]
-    ours, eager, compiled = (f"{timing['seconds'] * 1e6:.0f}" if timing else "" for timing in timings)
-    layout = result["ours"]["variant"] if len(result["row"]["x"]) == 4 else ""
+    layout = result["ours"]["variant"].split()[0] if len(result["row"]["x"]) == 4 else ""
     share = f"{result['share_of_limit']:.0%}" if result["share_of_limit"] else ""
-    ratio = f"{result['ratio']:.2f}x" if result["ratio"] else ""
-    return f"| {result['name']:24} | {ours:>8} | {layout:6} | {share:>8} | {eager:>7} | {compiled:>13} | {ratio:>6} |"
+    return report.line([result["name"], layout, share, *timing.time_cells(result)], _COLUMNS)
 
 
 def _summary(results: list[dict[str, Any]]) -> Iterator[str]:
     for precision in _TOLERANCE:
         for name, each in report.summary([r for r in results if r["precision"] == precision]).items():
-            if precision == "exact" or name != "core":
+            if precision != "tf32" or name != "core":
                 worst = f"worst {each['worst']:.2f}x ({each['worst_row']})"
                 mean = f"geometric mean {each['geometric_mean']:.2f}x over {each['rows']} rows"
                 yield f"{name}, {precision}: {mean}, {worst}"
 
 
-def jobs_of(rows: list[Row], tensor_cores: bool) -> list[Job]:
+def jobs_of(rows: list[Row], tensor_cores: bool, precision: str = "exact") -> list[Job]:
     contractions = [row for row in rows if row.op in (*CONVOLUTIONS, "matmul") and row.groups == 1]
-    rounded = [row for row in contractions if tensor_cores and row.set != "generated"]
-    return [Job(at_gpu_batch(row), "exact") for row in rows] + [Job(at_gpu_batch(row), "tf32") for row in rounded]
+    rounded = [row for row in contractions if tensor_cores and precision == "exact" and row.set != "generated"]
+    return [Job(at_gpu_batch(row), precision) for row in rows] + [Job(at_gpu_batch(row), "tf32") for row in rounded]
 
 
 def _tune(jobs: list[Job], arguments: argparse.Namespace) -> int:
@@ -198,36 +179,24 @@ def _tune(jobs: list[Job], arguments: argparse.Namespace) -> int:
 
 def main(rows: list[Row], arguments: argparse.Namespace) -> int:
     target = resolve_target("opencl")
-    jobs = jobs_of(rows, getattr(target, "nvidia_capability", 0) >= 80)
+    jobs = jobs_of(rows, getattr(target, "nvidia_capability", 0) >= 80, arguments.precision)
     if arguments.tune:
         return _tune(jobs, arguments)
-    try:
-        import torch
-    except ImportError:
-        raise tw.Error("the GPU benchmark checks values with PyTorch: pip install -e '.[bench]'") from None
-    with_peers = not arguments.no_peers and torch.cuda.is_available()
+    with_peers = timing.has_cuda() and not arguments.no_peers
+    import torch
+
     machine = describe_hardware(target)
     print(f"{machine}; " + (f"PyTorch {torch.__version__}" if with_peers else "no CUDA peers"), flush=True)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
-        for job in jobs:
-            for layout in job.row.layouts:
-                pool.submit(_warm_caches, job, layout, with_peers)
+    timing.side_by_side(_warm_caches, [(job, layout, with_peers) for job in jobs for layout in job.row.layouts])
     rates = fma_rate(target, 1), copy_rate(target, 1, 2**28)
     print(f"Limits: {rates[0] / 1e12:.1f} TFLOP/s, {rates[1] / 1e12:.2f} TB/s. Times are in microseconds.\n")
-    print(
-        "| Row | Ours | Layout | Of limit | PyTorch | torch.compile | Ratio |\n"
-        "| --- | --: | --- | --: | --: | --: | --: |"
-    )
+    print(report.header(_COLUMNS))
     results: dict[str, Any] = {"version": 1, "machine": machine, "peer": torch.__version__, "rates": rates}
     results.update(rows=[], failed=[])
     for job in jobs:
-        try:
+        with report.going_on(job.name, results["failed"]):
             results["rows"].append(measure(job, rates, 3 if arguments.quick else 5, with_peers))
             print(table_line(results["rows"][-1]), flush=True)
-        except Exception:  # the other rows are still worth having; the exit status tells
-            results["failed"].append(job.name)
-            print(f"{job.name} failed:\n{traceback.format_exc(-4)}", file=sys.stderr, flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     wrong = [

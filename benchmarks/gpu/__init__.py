@@ -1,0 +1,1 @@
+"""The benchmarks on a GPU: the layers, half precision and whole networks, and users' kernels."""
