@@ -27,7 +27,6 @@ from tilewright.dsl.nodes import Expr
 from tilewright.runtime.targets import CpuTarget, Target
 
 _ON_BOOL = {"add": "or", "maximum": "or", "max": "or", "mul": "and", "minimum": "and", "min": "and"}
-_PORTABLE = {"peak": "maximum", "quick_exp": "exp"}
 
 
 def legalise(module: Module, target: Target) -> Module:
@@ -43,7 +42,7 @@ class Legaliser:
         # Without F16C, LLVM calls helpers that neither the JIT nor every C library has.
         self._converts_half = not self._cpu or "f16c" in self._cpu.features or self._cpu.triple.startswith("aarch64")
         self._dots = target.can.dot_products
-        self._is_ampere = bool(target.can.matrix_unit)
+        self._has_quick_exp = target.can.quick_exp
         self._done: dict[Expr, Expr] = {}
 
     def __call__(self, value: Expr) -> Expr:
@@ -74,7 +73,9 @@ class Legaliser:
 
     def _call(self, op: str, *args: Expr) -> Expr:
         dtype = args[0].dtype
-        op = op if self._is_ampere else _PORTABLE.get(op, op)
+        if op == "peak":
+            return Call(op, args)
+        op = "exp" if op == "quick_exp" and not self._has_quick_exp else op
         if is_narrow_float(dtype):
             if op == "fma":
                 return self._call("add", self._call("mul", *args[:2]), args[2])

@@ -308,7 +308,7 @@ def narrowed(value: Expr, dtype: DType) -> Expr | None:
             return select(cond, first, second)
         case Read(Constant(data=data)):
             with np.errstate(over="ignore"):
-                return Cast(value, dtype) if np.array_equal(data.astype(dtype), data) else None
+                return Cast(value, dtype) if np.array_equal(data.astype(dtype), data, equal_nan=True) else None
     return None
 
 

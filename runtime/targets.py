@@ -77,6 +77,7 @@ class OpenClTarget:
 
     @property
     def can(self) -> Capabilities:
+        is_ampere = self.nvidia_capability >= 80  # or later
         return Capabilities(
             access_bytes=ACCESS_BYTES,
             narrow_indices=True,
@@ -85,8 +86,10 @@ class OpenClTarget:
             local_bytes=max(self.local_bytes, self.large_local_bytes),
             max_image_size=self.max_image_size,
             async_copies=self.has_async_copies,
-            warp_size=32 if self.nvidia_capability >= 80 else 0,
-            matrix_unit=MMA_SYNC if self.nvidia_capability >= 80 else None,
+            peaks=is_ampere,
+            quick_exp=is_ampere,
+            warp_size=32 * is_ampere,
+            matrix_unit=MMA_SYNC if is_ampere else None,
             group_unit=WGMMA if self.has_wgmma else None,
             dot_products=DP4A if self.nvidia_capability >= 61 else {},
         )

@@ -6,12 +6,13 @@ The items that have the same rows divide the keys of a step for the first produc
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from tilewright.codegen.gpu import group_products as group
-from tilewright.codegen.gpu.points import Point, at_point, count_of, counting, flat_index, points_of
+from tilewright.codegen.gpu.points import Point, at_point, count_of, counting, flat_index, point_of, points_of
 from tilewright.codegen.gpu.ring import Ring
 from tilewright.codegen.gpu.tensor_cores import as_stored, needs_rounding
 from tilewright.codegen.gpu.tiles import Tile, copy_of, guarded_operand
@@ -24,7 +25,7 @@ from tilewright.dsl.dtypes import FLOAT32, DType
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import Read, call, const, reads, select, substitute
 from tilewright.dsl.facts import Facts
-from tilewright.dsl.index import ZERO, Cond, Index, as_index
+from tilewright.dsl.index import ZERO, Cond, Index, as_index, substitute_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import adding
 from tilewright.dsl.stages import positions
@@ -33,6 +34,7 @@ from tilewright.schedules.plan.arrays import Local, Shared
 from tilewright.schedules.plan.loops import Loop
 
 _RUN = 4  # float32 in one access to local memory
+_UNROLLED_TERMS = 8
 
 
 def registers(name: str, loops: Sequence[Loop], dtype: DType = FLOAT32, kind: type[Local] = Local) -> Read:
@@ -57,7 +59,8 @@ class Tiling:
     """A chain in terms of its stage's loops."""
 
     chain: Chain
-    items: Sequence[Loop]  # the last one tells apart the items that have the same rows
+    items: Sequence[Loop]
+    across: Loop  # of those, the one that tells apart the items that have the same rows
     keys: Loop  # of one step
     rows: Sequence[Loop]  # of one item
     columns: Sequence[Loop]
@@ -66,10 +69,6 @@ class Tiling:
     ring: Ring
     facts: Facts
     can: Capabilities
-
-    @property
-    def across(self) -> Loop:
-        return self.items[-1]
 
     @property
     def features(self) -> int:
@@ -102,60 +101,121 @@ def _name(factor: Expr) -> str:
     return reads(factor)[0].array.name
 
 
-def _padded_tile(name: str, value: Expr, lines: Sequence[Loop], along: Sequence[Loop], ring: Ring) -> Tile:
-    """Lines start an odd number of runs apart, so that neighbouring ones lie in different banks."""
-    pitch = (-(-count_of(along) // _RUN) | 1) * _RUN
-    array = Shared(f"{name}_tile", (as_index(ring.buffers), as_index(count_of(lines) * pitch)), FLOAT32, True)
-    return Tile(value, [*lines, *along], array, ring.reading, flat_index(lines) * pitch + flat_index(along))
+@dataclass(frozen=True)
+class _Runs:
+    """The lines of a tile, of which the `items` take turns to hold a run."""
+
+    held: Sequence[Loop]
+    items: Sequence[Loop]
+
+    @property
+    def _length(self) -> int:
+        return math.gcd(count_of(self.held), _RUN)
+
+    @property
+    def count(self) -> int:
+        return count_of([*self.held, *self.items])
+
+    @property
+    def line(self) -> Index:
+        own, length = flat_index(self.held), self._length
+        return (own // length * count_of(self.items) + flat_index(self.items)) * length + own % length
+
+    def point(self, line: Index) -> Point:
+        run, length, items = line // self._length, self._length, count_of(self.items)
+        return point_of(self.items, run % items) | point_of(self.held, run // items * length + line % length)
+
+
+class _Table:
+    """A tile with a row for each term, so that one read brings a run of lines. Registers then seldom share a bank."""
+
+    def __init__(self, name: str, lines: _Runs, terms: int, ring: Ring) -> None:
+        self._lines, self._terms, self._ring = lines, terms, ring
+        self._pitch = (-(-lines.count // _RUN) | 1) * _RUN  # an odd number of runs, for the banks of local memory
+        self.array = Shared(f"{name}_tile", (as_index(ring.buffers), as_index(terms * self._pitch)), FLOAT32, True)
+
+    def at(self, term: Index) -> Read:
+        return Read(self.array, (self._ring.reading, term * self._pitch + self._lines.line))
+
+    def tile(self, element: group.Element, transposing: bool) -> Tile:
+        """In `transposing`, two items read a sector of the source, and their neighbours the same of the next lines."""
+        line, piece = counting("line", self._lines.count), math.gcd(self._terms, 2 * _RUN)
+        terms = [counting("piece", self._terms // piece), counting("term", piece)]
+        term = flat_index(terms)
+        value, offset = element(self._lines.point(line.var.index), term), term * self._pitch + line.var.index
+        if transposing:
+            return Tile(value, [terms[0], line, terms[1]], self.array, self._ring.reading, offset, min(piece, _RUN))
+        return Tile(value, [*terms, line], self.array, self._ring.reading, offset)
 
 
 class PlainProducts:
     """The weights change hands through local memory."""
 
     def __init__(self, of: Tiling) -> None:
-        self._of, chain = of, of.chain
-        self.key = of.own_keys.var.index * of.across.extent + of.across.var.index
-        self._feature = counting("feature", -(-of.features // _RUN) * _RUN)
-        lines, feature, once = [*of.rows, *of.items[:-1]], self._feature.var.index, Ring(1)
-        self._queries = _padded_tile(_name(chain.query), of.operand(chain.query, feature), lines, [self._feature], once)
-        self._keys = _padded_tile(_name(chain.key), of.operand(chain.key, feature), [of.keys], [self._feature], of.ring)
-        columns = [*of.columns[:-1], of.across, *of.columns[-1:]]
-        self._values = _padded_tile(_name(chain.value), of.value(), [of.keys], columns, of.ring)
-        self._weights = _padded_tile("weights", NOTHING, lines, [of.across, of.own_keys], once)
-        queries, tiles = of.copy(self._queries, ZERO), (self._queries, self._keys, self._values, self._weights)
-        self.start: Nest = (*[Declare(tile.array) for tile in tiles], queries, Wait((queries,)))
-        self.copies: tuple[AsyncCopy, ...] = tuple(of.copy(x, of.ring.filling) for x in (self._keys, self._values))
+        self._of, chain, count = of, of.chain, of.keys.extent.offset
+        rows = _Runs(of.rows, [loop for loop in of.items if loop is not of.across])
+        keys, columns = _Runs([of.own_keys], [of.across]), _Runs(of.columns, [of.across])
+        self.key, self._features = keys.line, -(-of.features // _RUN) * _RUN
+        self._queries = _Table(_name(chain.query), rows, self._features, Ring(1))
+        self._keys = _Table(_name(chain.key), keys, self._features, of.ring)
+        self._values = _Table(_name(chain.value), columns, count, of.ring)
+        self._weights = _Table("weights", rows, count, Ring(1))
+
+        def query(point: Point, feature: Index) -> Expr:
+            return substitute(of.operand(chain.query, feature), point)
+
+        def key(point: Point, feature: Index) -> Expr:
+            return substitute(of.operand(chain.key, feature), {of.keys.var: substitute_index(self.key, point)})
+
+        def value(point: Point, term: Index) -> Expr:
+            return substitute(of.value(), point | {of.keys.var: term})
+
+        tiles = self._keys.tile(key, True), self._values.tile(value, False)
+        self.copies: tuple[AsyncCopy, ...] = tuple(of.copy(tile, of.ring.filling) for tile in tiles)
+        queries = of.copy(self._queries.tile(query, True), ZERO)
+        tables = self._queries, self._keys, self._values, self._weights
+        self.start: Nest = (*[Declare(table.array) for table in tables], queries, Wait((queries,)))
+
+    def _product(self, left: _Table, right: _Table, terms: int, loops: Sequence[Loop], totals: Read) -> Nest:
+        unrolled = math.gcd(terms, int(__import__("os").environ.get("TWX_U16", 0)) * 8 + _UNROLLED_TERMS)
+        steps = [counting("terms", terms // unrolled, "serial"), counting("term", unrolled)]
+        term = flat_index(steps)
+        return add_up([*steps, *self._of.rows, *loops], totals, call("mul", left.at(term), right.at(term)))
 
     def first(self, dots: Read) -> Nest:
-        of, each = self._of, [*self._of.rows, self._of.own_keys]
-        run, lane = counting("features", self._feature.extent.offset // _RUN, "serial"), counting("feature", _RUN)
-        at = {self._feature.var: flat_index([run, lane]), of.keys.var: self.key}
-        term = call("mul", at_point(self._queries.element, at), at_point(self._keys.element, at))
-        return (*assign(each, dots, NOTHING), *add_up([run, lane, *each], dots, term))
+        own = [self._of.own_keys]
+        cleared = assign([*self._of.rows, *own], dots, NOTHING)
+        return (*cleared, *self._product(self._queries, self._keys, self._features, own, dots))
 
     def second(self, weights: Read, totals: Read) -> Nest:
-        of, shared = self._of, self._weights.element
-        other = counting("other", of.across.extent.offset, "serial")
-        theirs = {of.across.var: other.var.index}
-        key = {of.keys.var: of.own_keys.var.index * of.across.extent + other.var.index}
-        term = call("mul", at_point(shared, theirs), at_point(self._values.element, key))
-        handed = assign([*of.rows, of.own_keys], shared, weights)
-        return (*handed, BARRIER, *add_up([other, of.own_keys, *of.rows, *of.columns], totals, term))
+        of = self._of
+        handed = assign([of.own_keys, *of.rows], self._weights.at(self.key), weights)
+        return (
+            *handed,
+            BARRIER,
+            *self._product(self._weights, self._values, of.keys.extent.offset, of.columns, totals),
+        )
 
 
 class GroupProducts:
-    """The queries stay in registers. So do the weights: the unit leaves totals where it takes its left operand."""
+    """The weights stay in registers, since the unit leaves its totals just where it takes its left operand.
+
+    The queries do not: NVIDIA's assembler (13.0) overwrites an operand in registers that stays the same in a loop.
+    """
 
     def __init__(self, of: Tiling, unit: GroupUnit) -> None:
         self._of, self._unit, chain, dtype = of, unit, of.chain, of.chain.operand_dtype
-        self._depth, across = unit.depth_bytes // dtype.itemsize, of.across.var.index
+        self._depth = unit.depth_bytes // dtype.itemsize
         self._rows = group.team_rows(unit, of.items, of.rows, chain.weight, chain.value)
         if count_of(of.rows) % 2 or count_of(of.columns) % 2 or of.keys.extent.offset % self._depth:
             raise ScheduleError(
                 f"tensor cores need even numbers of rows and columns per item, and keys by the {self._depth}"
             )
-        self.key = self._in_pairs(of.own_keys.var.index, across)
+        self.key = self._in_pairs(of.own_keys.var.index, of.across.var.index)
         features = -(-of.features // self._depth) * self._depth
+
+        def query(point: Point, feature: Index) -> Expr:
+            return substitute(of.operand(chain.query, feature, dtype), point)
 
         def key(point: Point, feature: Index) -> Expr:
             line = self._in_pairs(point[of.own_keys.var], point[of.across.var])
@@ -166,44 +226,38 @@ class GroupProducts:
             own = self._in_pairs(term // unit.item_columns, term % unit.item_columns) if dtype == FLOAT32 else term
             return substitute(of.value(dtype), point | {of.keys.var: own})
 
-        def matrix(
-            factor: Expr, element: Callable[[Point, Index], Expr], held: Sequence[Loop], depth: int
-        ) -> group.Matrix:
-            lines, ring = group.Lines((), [of.across], held, False), of.ring
-            return group.lay_out_matrix(
-                _name(factor), element, lines, depth, ring.buffers, ring.reading, of.facts, unit
-            )
+        def matrix(factor: Expr, element: group.Element, lines: group.Lines, depth: int, ring: Ring) -> group.Matrix:
+            return group.lay_out_matrix(_name(factor), element, lines, depth, ring, of.facts, unit)
 
-        self._keys = matrix(chain.key, key, [of.own_keys], features)
-        self._values = matrix(chain.value, value, of.columns, of.keys.extent.offset)
-        tiles = self._keys.tile, self._values.tile
+        keys, columns = (group.Lines((), [of.across], held, False) for held in ([of.own_keys], of.columns))
+        self._queries = matrix(chain.query, query, self._rows, features, Ring(1))
+        self._keys = matrix(chain.key, key, keys, features, of.ring)
+        self._values = matrix(chain.value, value, columns, of.keys.extent.offset, of.ring)
+        queries, *tiles = self._queries.tile, self._keys.tile, self._values.tile
         self.copies: tuple[AsyncCopy, ...] = tuple(of.copy(x, of.ring.filling, needs_rounding(x.value)) for x in tiles)
-        self._own_features = own = counting("feature", features // unit.item_columns)
-        feature = flat_index([own, of.across]) if dtype == FLOAT32 else self._in_pairs(own.var.index, across)
-        self._queries = registers("queries", [*of.rows, own], dtype)
-        loaded = assign([*of.rows, own], self._queries, of.operand(chain.query, feature, dtype))
-        self.start: Nest = (*[Declare(tile.array) for tile in tiles], *declare(self._queries), *loaded)
+        first = of.copy(queries, ZERO, needs_rounding(queries.value))
+        # Queries that are fetched arrive with the first keys, if those are fetched too.
+        waiting = Wait((first,), pending=int(any(copy.fetch for copy in self.copies)))
+        self.start: Nest = (*[Declare(tile.array) for tile in (queries, *tiles)], first, waiting)
 
     def _in_pairs(self, own: Index, item: Index) -> Index:
         """The items take turns, with two neighbours each."""
         return (own // 2 * self._unit.item_columns + item) * 2 + own % 2
 
-    def _fragments(self, element: Read, own: Loop) -> Callable[[int, int], tuple[Expr, ...]]:
-        rows, each = points_of(self._of.rows), self._depth // self._unit.item_columns // 2
-
-        def fragment(pair: int, term: int) -> tuple[Expr, ...]:
-            first, order = term // self._unit.item_columns, itertools.product(range(2), range(2), range(each))
-            points = (rows[2 * pair + row] | {own.var: as_index(first + half * each + n)} for half, row, n in order)
-            return tuple(at_point(element, point) for point in points)
-
-        return fragment
-
     def first(self, dots: Read) -> Nest:
-        queries = self._fragments(self._queries, self._own_features)
-        products = group.multiply(self._unit, dots, self._rows, queries, self._keys, adds=False)
+        products = group.multiply(self._unit, dots, self._rows, self._queries, self._keys, adds=False)
         return products, Settle(products.totals)
 
     def second(self, weights: Read, totals: Read) -> Nest:
-        return (
-            group.multiply(self._unit, totals, self._rows, self._fragments(weights, self._of.own_keys), self._values),
-        )
+        of, each = self._of, self._depth // self._unit.item_columns // 2
+        rows = points_of(of.rows)
+
+        def fragment(pair: int, term: int) -> tuple[Expr, ...]:
+            first, order = term // self._unit.item_columns, itertools.product(range(2), range(2), range(each))
+            points = (
+                rows[2 * pair + row] | {of.own_keys.var: as_index(first + half * each + n)} for half, row, n in order
+            )
+            return tuple(at_point(weights, point) for point in points)
+
+        products = group.multiply(self._unit, totals, self._rows, fragment, self._values)
+        return products, Settle(products.totals)

@@ -22,11 +22,11 @@ from tilewright.codegen.gpu.chain_products import (
     declare,
     registers,
 )
-from tilewright.codegen.gpu.points import at_point, count_of, counting, points_of
+from tilewright.codegen.gpu.points import count_of, counting
 from tilewright.codegen.gpu.ring import MOST_BUFFERS, Ring, Steps
 from tilewright.codegen.gpu.tiles import check_local_memory, expand_copies
 from tilewright.codegen.gpu.together import BARRIER, combine_across
-from tilewright.codegen.nest import Nest, Publish, Repeat, Settle, Update, When, guarded, in_loops
+from tilewright.codegen.nest import Nest, Publish, Repeat, Update, Wait, When, guarded, in_loops
 from tilewright.dsl.bounds import span
 from tilewright.dsl.chains import LOWEST, ZERO, chain_in, shift_for
 from tilewright.dsl.conditions import FALSE, TRUE, NonNegative, all_of, conjuncts, non_negative
@@ -37,7 +37,7 @@ from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import Cond, as_index
 from tilewright.dsl.limits import MOST_ROUNDINGS
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.reducers import adding, compensated, greatest, slots
+from tilewright.dsl.reducers import adding, compensated, greatest
 from tilewright.runtime.capabilities import WGMMA
 from tilewright.runtime.targets import Target
 from tilewright.schedules.plan.arrays import Spilled
@@ -45,8 +45,6 @@ from tilewright.schedules.plan.loops import Loop
 from tilewright.schedules.plan.plans import Plan
 
 _ONE = const(1, FLOAT32)
-_HIGHER = (call("peak", *slots(False, [FLOAT32]), *slots(True, [FLOAT32])),)
-_PEAK = Reducer("max", (LOWEST,), _HIGHER, _HIGHER)
 
 
 def _tiling(plan: Plan, target: Target, visible: Cond) -> tuple[Loop, Tiling]:
@@ -61,8 +59,9 @@ def _tiling(plan: Plan, target: Target, visible: Cond) -> tuple[Loop, Tiling]:
     if not is_outermost or not step.reduces or step.kind != "serial" or not inner or not inner[0].reduces:
         raise ScheduleError("tile_chain needs a loop over steps of the keys just inside the items, and then its keys")
     keys, *held = inner
-    if not items or keys.extent.terms or keys.extent.offset % max(items[-1].extent.offset, 1) or not count_of(items):
-        raise ScheduleError("the items of the last work-item loop divide the keys of a step, so its extent must")
+    across = next((loop for loop in items if loop.var in chain.value.variables), None)
+    if across is None or keys.extent.terms or not count_of(items) or keys.extent.offset % across.extent.offset:
+        raise ScheduleError("one work-item loop has to count columns, and its extent must divide the keys of a step")
     assert plan.stage.reduction is not None
     weighing = frozenset().union(
         *[x.variables for x in (chain.weight, *chain.others, plan.stage.reduction.where, visible)]
@@ -70,18 +69,18 @@ def _tiling(plan: Plan, target: Target, visible: Cond) -> tuple[Loop, Tiling]:
     shared = chain.key.variables | chain.value.variables
     columns = [loop for loop in held if loop.var not in weighing and loop.var in chain.value.variables]
     rows = [loop for loop in held if loop not in columns]
-    is_apart = items[-1].var not in weighing and shared.isdisjoint(loop.var for loop in [*rows, *items[:-1]])
+    is_apart = across.var not in weighing and shared.isdisjoint(x.var for x in [*rows, *items] if x is not across)
     if not is_apart or any(loop.reduces or loop.kind != "unroll" for loop in held) or not count_of([keys, *held]):
         raise ScheduleError(
-            "in a tiled chain, the last work-item loop counts columns, the others rows, and those inside the keys are "
+            "in a tiled chain, one work-item loop counts columns, the others rows, and those inside the keys are "
             "unrolled rows or columns"
         )
     if not 1 <= plan.chain.buffers <= MOST_BUFFERS:
         raise ScheduleError(f"a chain has from 1 to {MOST_BUFFERS} buffers, not {plan.chain.buffers}")
     lines = {loop.var for loop in [*rows, *items]}
     is_key = all_of(cond for cond in conjuncts(visible) if lines.isdisjoint(cond.variables))
-    own, ring = counting("key", keys.extent.offset // items[-1].extent.offset), Ring(plan.chain.buffers)
-    return step, Tiling(chain, items, keys, rows, columns, own, is_key, ring, plan.loops.inside, target.can)
+    own, ring = counting("key", keys.extent.offset // across.extent.offset), Ring(plan.chain.buffers)
+    return step, Tiling(chain, items, across, keys, rows, columns, own, is_key, ring, plan.loops.inside, target.can)
 
 
 class TiledChain:
@@ -147,19 +146,13 @@ class TiledChain:
 
     def _steps(self) -> Nest:
         of, step = self._of, self._step
-        steps = Steps(self._products.copies, self._compute())
-        if self._on_unit:
-            settle = Settle(tuple(at_point(self._total, point) for point in points_of(self.tile)))
-            # With buffers to spare, the second product goes on while the next step starts.
-            if of.ring.buffers > 3:
-                steps = replace(steps, publish=(Publish(),), settle=replace(settle, pending=1))
-            else:
-                steps = replace(steps, publish=(Publish(),), compute=(*steps.compute, settle))
+        steps = Steps(self._products.copies, self._compute(), publish=(Publish(),) * self._on_unit)
         loop = Repeat(step.var, step.extent, "serial", (), as_index(0), step.extent)
         single: tuple[Nest, Nest, Nest] = (), (*of.ring.single(steps), BARRIER), ()
         before, body, after = of.ring.overlapped([loop], steps) if of.ring.buffers > 1 else single
         is_needed = self._throughout([*of.items, *of.rows, of.keys], self._static, everywhere=False)
-        return (*before, replace(loop, body=guarded(is_needed, body)), *after)
+        fetched = tuple(copy for copy in steps.copies if copy.fetch)  # with no step, the queries are still under way
+        return (*before, replace(loop, body=guarded(is_needed, body)), *after, Wait(fetched))
 
     def _compute(self) -> Nest:
         of, chain = self._of, self._of.chain
@@ -171,7 +164,7 @@ class TiledChain:
 
         visible = own(call("and", self._static, self._data))
         is_whole = self._throughout(each, substitute_cond(self._static, at), True) if self._data is TRUE else FALSE
-        seeing = Update((self._seen.array,), self._seen.indices, (select(visible, _ONE, ZERO),), _PEAK)
+        seeing = Update((self._seen.array,), self._seen.indices, (select(visible, _ONE, ZERO),), greatest(FLOAT32))
         masking = assign(each, weights, select(visible, weights, LOWEST if chain.rounding else ZERO))
         nest: Nest = (
             *declare(dots, weights),
@@ -207,8 +200,8 @@ class TiledChain:
         return (
             *declare(top),
             *assign(of.rows, top, self._peak),
-            *in_loops(each, (Update((top.array,), top.indices, (weights,), _PEAK),)),
-            *self._across(top, _PEAK),
+            *in_loops(each, (Update((top.array,), top.indices, (weights,), greatest(FLOAT32)),)),
+            *self._across(top, greatest(FLOAT32)),
             *assign(of.rows, self._kept, call("quick_exp", call("sub", self._peak, shift_for(top)))),
             *assign(of.rows, self._peak, top),
             *assign(each, weights, call("quick_exp", call("sub", weights, shift_for(top)))),

@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from tilewright.codegen.gpu.points import Point, at_point, count_of, counting, flat_index, point_of, points_of
+from tilewright.codegen.gpu.ring import Ring
 from tilewright.codegen.gpu.tiles import Tile, source_address, step_of
 from tilewright.codegen.nest import Multiply, Panel, Product
 from tilewright.dsl.dtypes import FLOAT32
@@ -24,6 +26,8 @@ from tilewright.runtime.capabilities import GroupUnit
 from tilewright.runtime.targets import ACCESS_BYTES
 from tilewright.schedules.plan.arrays import Swizzled
 from tilewright.schedules.plan.loops import Loop
+
+Element: TypeAlias = Callable[[Point, Index], Expr]  # of an operand, for a line's point and the number of a term
 
 
 @dataclass(frozen=True)
@@ -87,15 +91,13 @@ class Matrix:
 
 def lay_out_matrix(
     name: str,
-    value: Callable[[Point, Index], Expr],
+    value: Element,
     lines: Lines,
     depth: int,
-    buffers: int,
-    slot: Index,
+    ring: Ring,
     facts: Facts,
     unit: GroupUnit,
 ) -> Matrix:
-    """`value` gives the element for a line's point and the number of a term."""
     line, term = counting("line", lines.count), counting("term", depth)
     facts = facts.over([line.axis, term.axis])
     element = simplify(value(lines.point(line.var.index), term.var.index), facts)
@@ -104,9 +106,11 @@ def lay_out_matrix(
     transposed = may_transpose and address.stride(line.var) == 1 != address.stride(term.var)
     along = (unit.rows if lines.is_rows else lines.per_team) if transposed else depth
     row_bytes = math.gcd(along * size, unit.widest_row_bytes)
-    array = Swizzled(f"{name}_tile", (as_index(buffers), as_index(lines.count * depth)), element.dtype, True, row_bytes)
+    array = Swizzled(
+        f"{name}_tile", (as_index(ring.buffers), as_index(lines.count * depth)), element.dtype, True, row_bytes
+    )
     run = ACCESS_BYTES // size
-    matrix = Matrix(Tile(element, (), array, slot, ZERO, run), lines, depth, transposed, row_bytes // size)
+    matrix = Matrix(Tile(element, (), array, ring.reading, ZERO, run), lines, depth, transposed, row_bytes // size)
     offset = matrix.at(line.var.index, term.var.index).indices[1]
     assert isinstance(offset, Index)
     tile = replace(matrix.tile, loops=(term, line) if transposed else (line, term), offset=offset)

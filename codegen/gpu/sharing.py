@@ -143,8 +143,7 @@ class _Sharing:
         def element(point: Point, term: Index) -> Expr:
             return substitute(value, point | point_of(product.depth, term))
 
-        ring, facts = self.ring, self.loops.inside
-        return group.lay_out_matrix(name, element, lines, product.terms, ring.buffers, ring.reading, facts, WGMMA)
+        return group.lay_out_matrix(name, element, lines, product.terms, self.ring, self.loops.inside, WGMMA)
 
     def _check(self, plan: Plan, array: Array, share: Share) -> None:
         order = plan.loops.order
@@ -188,6 +187,10 @@ class _Sharing:
             copies[product.left] = self._copy(product.left, False)
         fragments = group.loaded_fragments(WGMMA, left, self.items[-1]) if is_loaded else left
         products = group.multiply(WGMMA, total, left.lines, fragments, right)
+        if is_loaded and not __import__("os").environ.get(
+            "TWX_LATE"
+        ):  # NVIDIA's assembler can lose track of an operand in registers that is in use across a branch
+            return Steps(tuple(copies.values()), (products, Settle(products.totals)), None, (Publish(),))
         settle = Settle(products.totals, int(self.ring.buffers > 2 and not is_loaded))
         return Steps(tuple(copies.values()), (products,), settle, (Publish(),))
 

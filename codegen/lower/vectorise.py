@@ -38,7 +38,7 @@ from tilewright.codegen.nest import (
 )
 from tilewright.dsl.analysis import summed_factors
 from tilewright.dsl.conditions import FALSE, TRUE, all_of, conjuncts, negate
-from tilewright.dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_integer
+from tilewright.dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float, is_integer
 from tilewright.dsl.errors import ScheduleError
 from tilewright.dsl.expr import (
     Axis,
@@ -63,7 +63,7 @@ from tilewright.dsl.handles import in_range
 from tilewright.dsl.index import ONE, Cond, Index, Var, as_index, fresh_var, product, substitute_index
 from tilewright.dsl.limits import MAX_UNROLLED_STATEMENTS
 from tilewright.dsl.nodes import Expr
-from tilewright.dsl.reducers import reads_totals, slot_values
+from tilewright.dsl.reducers import greatest, reads_totals, slot_values
 from tilewright.dsl.simplify import simplify, simplify_cond, simplify_index
 from tilewright.dsl.work import CHAINS, is_one_chain
 from tilewright.runtime.capabilities import Capabilities
@@ -281,12 +281,15 @@ class Vectoriser:
                 context = replace(context, lanes=lanes, mask=TRUE)
         totals = [self._load(place, context) for place in places] if reads_totals(reducer) else []
         known = slot_values(totals, terms)
-        values = [
-            lanewise("fma", *factors, totals[position])
-            if step.dtype in (FLOAT32, FLOAT64) and (factors := summed_factors(reducer, term, position))
-            else self._evaluate(step, context, known)
-            for position, (step, term) in enumerate(zip(reducer.step, itertools.cycle(terms)))
-        ]
+
+        def stepped(position: int, step: Expr, term: Expr) -> Expr:
+            if step.dtype in (FLOAT32, FLOAT64) and (factors := summed_factors(reducer, term, position)):
+                return lanewise("fma", *factors, totals[position])
+            if self.can.peaks and reducer is greatest(step.dtype) and is_float(step.dtype) and step.dtype != FLOAT64:
+                return lanewise("peak", totals[position], term)  # its terms have no order, so either zero may win
+            return self._evaluate(step, context, known)
+
+        values = [stepped(at, *pair) for at, pair in enumerate(zip(reducer.step, itertools.cycle(terms)))]
         for place, value in zip(places, values, strict=True):
             self._store(place, value, context)
 

@@ -9,14 +9,14 @@ end, if a branch in it is taken for one value of the counter alone.
 from __future__ import annotations
 
 from tilewright.codegen.ir import Address, For, If, Let, constant_lanes, fold, statements
-from tilewright.dsl.dtypes import DType
+from tilewright.dsl.dtypes import FLOAT32, DType
 from tilewright.dsl.expr import Call, Cast, Select
 from tilewright.dsl.nodes import Expr
 
 # For the operations of the loop IR that only these cards get. The first field is the result.
 INSTRUCTIONS = {
     "exchange": 'asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"({}) : "f"({}), "r"((int){}));',
-    "peak": 'asm("max.NaN.f32 %0, %1, %2;" : "=f"({}) : "f"({}), "f"({}));',
+    "peak": 'asm("max.NaN.{kind} %0, %1, %2;" : "={held}"({}) : "{held}"({}), "{held}"({}));',
     "quick_exp": 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({}) : "f"({} * M_LOG2E_F));',
 }
 
@@ -24,6 +24,11 @@ INSTRUCTIONS = {
 def matrix_type(dtype: DType) -> str:
     """What tensor cores call it."""
     return {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}[dtype.name]
+
+
+def instruction(op: str, dtype: DType, *names: str) -> str:
+    kind, held = ("f32", "f") if dtype == FLOAT32 else (matrix_type(dtype), "h")
+    return INSTRUCTIONS[op].format(*names, kind=kind, held=held)
 
 
 def hidden(value: str, kind: str) -> str:

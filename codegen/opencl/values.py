@@ -138,7 +138,7 @@ class Writer:
         if isinstance(node, Call) and node.op in DOTS:
             return [self._dp4a(DOTS[node.op], *lane) for lane in zip(*operands, strict=True)]
         if isinstance(node, Call) and node.op in nvidia.INSTRUCTIONS:
-            return [self._instruction(node.op, *lane) for lane in zip(*operands, strict=True)]
+            return [self._instruction(node, *lane) for lane in zip(*operands, strict=True)]
         lanes = list(zip(*[operand * (node.lanes // len(operand)) for operand in operands], strict=True))
         names = {args: self.declare(kind, self._shielded(node, kind, *args)) for args in dict.fromkeys(lanes)}
         return [names[args] for args in lanes]
@@ -154,9 +154,9 @@ class Writer:
         text = self._operation(node, *operands)
         return nvidia.hidden(text, kind) if nvidia.hides_result(node) else text
 
-    def _instruction(self, op: str, *args: str) -> str:
-        result = self.declare("float", "0", op)
-        self.do(nvidia.INSTRUCTIONS[op].format(result, *args))
+    def _instruction(self, node: Call, *args: str) -> str:
+        result = self.declare(self.type_of(node.dtype), "0", node.op)
+        self.do(nvidia.instruction(node.op, node.dtype, result, *args))
         return result
 
     def _dp4a(self, dot: Dot, total: str, left: str, right: str) -> str:

@@ -11,7 +11,7 @@ from tilewright.schedules.gpu.chains import chain_sketches
 from tilewright.schedules.gpu.few_rows import few_rows_sketch
 from tilewright.schedules.gpu.group_tiles import GroupTiles
 from tilewright.schedules.gpu.parts import in_parts
-from tilewright.schedules.gpu.points import point_sketches
+from tilewright.schedules.gpu.points import point_sketches, single_points
 from tilewright.schedules.gpu.profile import Profile
 from tilewright.schedules.gpu.rows import row_sketches
 from tilewright.schedules.gpu.scan import scan_sketch, stepwise_sketch
@@ -29,9 +29,10 @@ def _product_sketches(profile: Profile) -> list[Sketch]:
     if (sides := sides_of(profile)) is None:
         return []
     can, found = profile.target.can, [few_rows_sketch(profile, sides)]
-    if all(size_of(side.dims) >= _FEWEST_LINES for side in sides):
-        kinds = [Tiles, *[TensorTiles] * bool(can.matrix_unit), *[GroupTiles] * bool(can.group_unit)]
-        found += [kind(profile, sides).sketch() for kind in kinds]
+    fewest, most = sorted(size_of(side.dims) for side in sides)
+    kinds = [Tiles, *[TensorTiles] * bool(can.matrix_unit)] if fewest >= _FEWEST_LINES else []
+    kinds += [GroupTiles] if can.group_unit and fewest > 1 and most >= _FEWEST_LINES else []
+    found += [kind(profile, sides).sketch() for kind in kinds]
     return [sketch for sketch in found if sketch]
 
 
@@ -41,7 +42,7 @@ def sketches(stage: Stage, graph: Graph, target: OpenClTarget) -> list[Sketch]:
     if isinstance(stage, Scan):
         return [scan_sketch(profile, alone=False)]
     if chains := chain_sketches(profile):  # any other sketch would compute each score once for each column
-        return [*sorted(chains, key=_cost), *point_sketches(profile)[:1]]
+        return [*sorted(chains, key=_cost), single_points(profile)]
     products = _product_sketches(profile)
     if products and target.is_gpu and (parts := in_parts(profile, min(products, key=_cost), _product_sketches)):
         products.append(parts)

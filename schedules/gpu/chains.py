@@ -89,7 +89,14 @@ class _Plain:
     def _space(self) -> dict[str, tuple[int, ...]]:
         rows = tuple(n for n in (8, 16, 32, 64, 128, 256) if n < 2 * max(self.shape.rows.size, 8))
         keys = tuple(n for n in (8, 16, 32, 64, 128) if n < 2 * max(self.shape.keys.size, 8))
-        return {"rows": rows, "keys": keys, "item_rows": (1, 2, 4, 8), "across": (4, 8, 16, 32), "buffers": (1, 2)}
+        return {
+            "rows": rows,
+            "keys": keys,
+            "item_rows": (1, 2, 4, 8),
+            "across": (4, 8, 16, 32),
+            "buffers": (1, 2),
+            "pair": (2, 1),
+        }
 
     def _own(self, choices: Choices) -> tuple[int, int, int]:
         """The rows, keys and columns of an item."""
@@ -101,12 +108,17 @@ class _Plain:
         return int(choices["rows"]) // int(choices["item_rows"]) * int(choices["across"])
 
     def _local_bytes(self, choices: Choices) -> int:
-        rows, keys, features = int(choices["rows"]), int(choices["keys"]), self.shape.features + 8
+        rows, keys, features = (
+            int(choices["rows"]),
+            int(choices["keys"]),
+            self.shape.features + -self.shape.features % 4,
+        )
         columns = self._own(choices)[2] * int(choices["across"]) + 8
         partials = (
             0 if self.target.can.warp_size else rows * int(choices["across"]) * (2 + len(self.shape.chain.others))
         )
-        return 4 * (rows * (features + keys + 8) + int(choices["buffers"]) * keys * (features + columns) + partials)
+        steps = int(choices["buffers"]) * (features * (keys + 8) + keys * columns)
+        return 4 * ((features + keys) * (rows + 8) + steps + partials)
 
     def _registers(self, choices: Choices) -> float:
         rows, keys, columns = self._own(choices)
@@ -165,10 +177,12 @@ class _Plain:
 
     def _split(self, recipe: Recipe, rows: str, columns: str, choices: Choices) -> tuple[list[str], list[str]]:
         """The item loops, and those of an item's registers."""
-        down = digits(recipe, "row", rows, {"run": int(choices["rows"]) // int(choices["item_rows"]), "item": 1})
+        # A read takes half the time where the items of a pair, or two pairs, read the same.
+        count = int(choices["rows"]) // int(choices["item_rows"])
+        down = digits(recipe, "row", rows, {"run": count, "pair": math.gcd(count, int(choices["pair"])), "item": 1})
         lanes = min(self._own(choices)[2], 4)
         along = digits(recipe, "column", columns, {"run": int(choices["across"]) * lanes, "item": lanes, "lane": 1})
-        return [down["item"], along["item"]], [down["run"], along["run"], along["lane"]]
+        return [down["pair"], along["item"], down["item"]], [down["run"], along["run"], along["lane"]]
 
     def _finish(self, recipe: Recipe, step: str) -> None:
         pass
@@ -209,17 +223,21 @@ class _OnGroupUnit(_Plain):
     def _items(self, choices: Choices) -> int:
         return int(choices["teams"]) * WGMMA.items
 
+    @property
+    def _features(self) -> int:
+        return self.shape.features + -self.shape.features % 16
+
     def _tile_elements(self, choices: Choices) -> int:
-        features = self.shape.features + -self.shape.features % 16
-        return int(choices["keys"]) * (features + WGMMA.item_columns * self._own(choices)[2])
+        return int(choices["keys"]) * (self._features + WGMMA.item_columns * self._own(choices)[2])
 
     def _local_bytes(self, choices: Choices) -> int:
-        return int(choices["buffers"]) * self._tile_elements(choices) * self.shape.chain.operand_dtype.itemsize + 1024
+        elements = int(choices["buffers"]) * self._tile_elements(choices) + int(choices["rows"]) * self._features
+        return elements * self.shape.chain.operand_dtype.itemsize + 1024
 
     def _registers(self, choices: Choices) -> float:
         (rows, keys, columns), words = self._own(choices), self.shape.chain.operand_dtype.itemsize / 4
         copied = self._tile_elements(choices) / self._items(choices) if words == 1 or self.shape.features % 8 else 0
-        return rows * (columns + keys * (1 + words / 2) + self.shape.features / 4 * words) + copied + 32
+        return rows * (columns + keys * (1 + words / 2)) + copied + 32
 
     def _is_usual(self, choices: Choices) -> bool:
         return choices["buffers"] == 2

@@ -47,7 +47,7 @@ def few_rows_sketch(profile: Profile, sides: tuple[Side, Side]) -> Sketch | None
         return totals <= _MOST_TOTALS and totals * items <= 2**14 and 8 * totals * partials <= target.local_bytes
 
     if along_terms:
-        wanted = max(min(columns * size_of(batch) // (8 * target.compute_units), 4), 2 * (rows > 2), 1)
+        wanted = max(min(columns * size_of(batch) // (4 * target.compute_units), 4), 2 * (rows > 2), 1)
         across = max(min(size_of(terms) // (4 * run), 128), WARP)
         default = {"columns": 1 << wanted.bit_length() - 1, "beside": 128 >> across.bit_length() - 1, "items": 128}
         default["ahead"] = 4 if size_of(terms) >= 4 * run * WARP else 1
@@ -92,5 +92,5 @@ def few_rows_sketch(profile: Profile, sides: tuple[Side, Side]) -> Sketch | None
             recipe.add(d.Pack(wide.read.array.name, layout=layout, narrow=is_narrow_float(wide.read.dtype)))
         return {profile.stage.name: recipe.finish()}
 
-    cost = profile.seconds(1 + 2 / rows, groups(default) * default["items"])
+    cost = profile.seconds(2 + 2 / rows if along_terms else 2.5 + 3 / rows, groups(default) * default["items"])
     return Sketch("few_rows", space, default, cost, directives)

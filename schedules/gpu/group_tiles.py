@@ -20,6 +20,7 @@ from tilewright.schedules.sketch import Choices
 
 _SPARE_REGISTERS = 48  # of an item, beside its totals and what it is copying
 _MOST_REGISTERS = 255
+_UNROLLED_TERMS = 256
 
 
 class GroupTiles(TensorTiles):
@@ -36,7 +37,7 @@ class GroupTiles(TensorTiles):
 
     def _space(self) -> dict[str, tuple[int, ...]]:
         depths = tuple(size // self.itemsize for size in (64, 128, 256))
-        return {"teams": (1, 2, 3, 4), "depth": depths, "buffers": (2, 3, 4, 5, 6)}
+        return {"teams": (1, 2, 3, 4), "depth": depths, "buffers": (1, 2, 3, 4, 5, 6)}
 
     def _is_fetched(self, side: Side, choices: Choices) -> bool:
         """Whether its tile is copied without passing through registers."""
@@ -85,7 +86,7 @@ class GroupTiles(TensorTiles):
         )
 
     def _is_usual(self, choices: Choices) -> bool:
-        return choices["teams"] != 3 and int(choices["buffers"]) <= 4
+        return choices["teams"] != 3 and 2 <= int(choices["buffers"]) <= 4
 
     def _cost(self, choices: Choices) -> float:
         """A step takes as long as the busiest part of a compute unit, plus the waiting that no other group hides."""
@@ -104,7 +105,7 @@ class GroupTiles(TensorTiles):
         copying = copied * costs.register_copy * (costs.fused_copy if choices.get("fuse_taps") else 1)
         busy = max(products, local, staged / costs.cached_bytes) + copying
         lingers = self.itemsize == 2 and buffers > 2
-        waiting = costs.load_latency if copied else max(costs.load_latency / (buffers - 1) - busy, 0)
+        waiting = costs.load_latency if copied else max(costs.load_latency / max(buffers - 1, 1) - busy, 0)
         step = max(busy, (busy + waiting + costs.step_gap * (not lingers)) / together) + costs.step_gap / 8
         stored = rows * columns * profile.stage.array.dtype.itemsize / costs.stored_bytes
         cycles = turns * (steps * step + (2 * costs.load_latency + stored) / together)
@@ -130,6 +131,11 @@ class GroupTiles(TensorTiles):
 
     def _layout(self, side: Side, loops: list[str], depths: list[str]) -> tuple[list[str], int]:
         return [*loops, *depths], 0
+
+    def _unrolls_steps(self, choices: Choices) -> bool:
+        """The taps of each element are then known when compiling."""
+        is_short = size_of(self.profile.reducing) <= _UNROLLED_TERMS and all(x.fixed for x in self.profile.reducing)
+        return bool(choices.get("fuse_taps")) and choices["buffers"] == 1 and is_short
 
     def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:
         recipe.unroll(registers)

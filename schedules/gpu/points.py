@@ -30,7 +30,7 @@ _SECTOR_BYTES, _LINE_BYTES = 32, 128
 
 def point_sketches(profile: Profile) -> list[Sketch]:
     if isinstance(profile.stage, Scatter) or len(profile.spatial) == len(profile.phases):
-        return [_single_points(profile)]
+        return [single_points(profile)]
     whole: list[Dim] = []  # axes that a block holds whole, so that their conditions fold away
     for dim in reversed(profile.phases):
         if size_of([dim, *whole]) <= (16 if profile.target.is_gpu else 4):
@@ -54,7 +54,7 @@ def group_sizes(profile: Profile) -> tuple[tuple[int, ...], int]:
     return sizes, min(128 if profile.target.is_gpu else 32, sizes[-1])
 
 
-def _single_points(profile: Profile) -> Sketch:
+def single_points(profile: Profile) -> Sketch:
     """One point for each item. In a scatter, only points that cannot meet go to different work-items."""
     stage = profile.stage
     spread = [dim for dim in profile.spatial if dim.var in profile.analysis.independent]

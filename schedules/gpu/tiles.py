@@ -49,7 +49,7 @@ class Tiles:
         return {f"{x.name}s": tuple(n for n in _TILE_SIDES if n < max(2 * size_of(x.dims), 33)) for x in self.sides}
 
     def _space(self) -> dict[str, tuple[int, ...]]:
-        return {"item_rows": (2, 4, 8, 16), "item_columns": (2, 4, 8, 16), "depth": (4, 8, 16, 32)}
+        return {"item_rows": (2, 4, 8, 16), "item_columns": (2, 4, 8, 16), "depth": (4, 8, 16, 32), "paired": (0, 1)}
 
     def _items(self, choices: Choices, side: Side) -> int:
         tile, each = int(choices[f"{side.name}s"]), int(choices[f"item_{side.name}s"])
@@ -141,12 +141,14 @@ class Tiles:
         items, across = self._items(choices, side), math.gcd(self._items(choices, self.sides[1]), 8)
         in_warp = across if side is self.sides[1] else math.gcd(items, WARP // across)
         lanes = min(int(choices[f"item_{side.name}s"]), 4)
-        return digits(
-            recipe, side.name, tile, {"run": items * lanes, "warp": in_warp * lanes, "item": lanes, "lane": 1}
-        )
+        pairs = {"pair": 2 * lanes} if side is self.sides[0] and in_warp % 2 == 0 and choices.get("paired") else {}
+        steps = {"run": items * lanes, "warp": in_warp * lanes, **pairs, "item": lanes, "lane": 1}
+        return digits(recipe, side.name, tile, steps)
 
     def _item_loops(self, rows: dict[str, str], columns: dict[str, str]) -> list[str]:
-        return [rows["warp"], columns["warp"], rows["item"], columns["item"]]
+        """A read takes half the time where the items of a pair, or two pairs, read the same."""
+        inner = [rows["pair"], columns["item"], rows["item"]] if "pair" in rows else [rows["item"], columns["item"]]
+        return [rows["warp"], columns["warp"], *inner]
 
     def _split_depth(self, recipe: Recipe, depth: str, choices: Choices) -> list[str]:
         return [depth]
@@ -159,6 +161,9 @@ class Tiles:
         return self._strides[side.name, side.dims[-1]] > min(
             self._strides[side.name, dim] for dim in self.profile.reducing
         )
+
+    def _unrolls_steps(self, choices: Choices) -> bool:
+        return False
 
     def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:
         recipe.unroll([*depths, *registers[:-1]] if self.profile.target.is_gpu else registers[:-1])
@@ -182,12 +187,16 @@ class Tiles:
         larger, smaller = groups[:: 1 if size_of(self.sides[0].dims) >= size_of(self.sides[1].dims) else -1]
         phases = [dim for dim in self.batch if dim in profile.phases]
         groups = [*names(dim for dim in self.batch if dim not in phases), larger, *names(phases), smaller]
+        if choices.get("band"):
+            o, i = recipe.split(larger, int(choices["band"]), "pad", "band", "in_band")
+            groups = [o if g == larger else g for g in groups] + [i]
         items = self._item_loops(rows, columns)
         outer = [axis.var.name for axis in profile.stage.reduce_axes if axis.var.name not in names(deep)]
         registers = [side[role] for side in loops for role in ("run", "lane") if role in side]
         recipe.reorder([*groups, *items, *outer, step, *depths, *registers])
         recipe.bind(groups, "group")
         recipe.bind(items, "item")
+        recipe.unroll([step] * self._unrolls_steps(choices))
         self._finish(recipe, step, depths, registers)
         for side, own in zip(self.sides, loops, strict=True):
             layout, pad = self._layout(side, list(own.values()), depths)

@@ -104,7 +104,7 @@ def stand_in():
 def _operands(text):
     """The expressions in `"r"(a), "l"(f(b))`."""
     found = []
-    for match in re.finditer(r'"[+=]?[rlf]"\(', text):
+    for match in re.finditer(r'"[+=]?[rlfh]"\(', text):
         depth, end = 1, match.end()
         while depth:
             depth, end = depth + (text[end] == "(") - (text[end] == ")"), end + 1
@@ -148,8 +148,9 @@ def _statement(match):
     if "shfl.sync.bfly" in instructions:
         shown, taken = f"em_words[EM_ITEM] = as_uint({values[1]});", f"as_float(em_words[EM_ITEM ^ {values[2]}])"
         return f"{shown} EM_MEET; {values[0]} = {taken}; EM_MEET;"
-    if "max.NaN" in instructions:
-        return f"{values[0]} = isunordered({values[1]}, {values[2]}) ? NAN : fmax({values[1]}, {values[2]});"
+    if found := re.search(r"max\.NaN\.(\w+)", instructions):
+        a, b = (x if found[1] == "f32" else f"em_element({x}, 0, {_KINDS[found[1]]})" for x in values[1:])
+        return f"{values[0]} = isnan({a}) || {a} > {b} ? {values[1]} : {values[2]};"
     assert "ex2.approx" in instructions, f"the stand-in lacks {instructions}"
     return f"{values[0]} = exp2({values[1]});"
 
