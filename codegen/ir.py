@@ -151,6 +151,16 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Atomic:
+    """Combines `value` into one element by `op`, which is add, maximum or minimum, in one indivisible step."""
+
+    op: str
+    address: Address
+    value: Expr
+    mask: Expr
+
+
+@dataclass(frozen=True)
 class Prefetch:
     """A hint; the address may lie outside the buffer."""
 
@@ -237,7 +247,9 @@ class If:
     otherwise: Block = ()
 
 
-Statement: TypeAlias = Let | Load | Store | Prefetch | Check | Barrier | Instruction | Multiply | Allocate | For | If
+Statement: TypeAlias = (
+    Let | Load | Store | Atomic | Prefetch | Check | Barrier | Instruction | Multiply | Allocate | For | If
+)
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -373,6 +385,8 @@ def map_values(block: Block, change: Callable[[Expr], Expr]) -> Block:
                 return Load(target, address(at), mask and change(mask))
             case Store(at, value, mask):
                 return Store(address(at), change(value), mask and change(mask))
+            case Atomic(op, at, value, mask):
+                return Atomic(op, address(at), change(value), change(mask))
             case Let(target, value):
                 return Let(target, change(value))
             case Prefetch(at):

@@ -63,6 +63,7 @@ class Update:
     at: tuple[Expr, ...]
     terms: tuple[Expr, ...]
     reducer: Reducer
+    atomic: bool = False  # whether other work-items may be updating the same element
 
 
 @dataclass(frozen=True)

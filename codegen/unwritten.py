@@ -36,7 +36,7 @@ def arrays_to_clear(body: ir.Block, is_call: Callable[[Expr], bool] = lambda nod
             case ir.Load(target, address, mask):
                 cleared.update(origin(address.base), origin(address.origin), origin(mask))
                 origins[target] = frozenset([address.buffer] if address.buffer.memory == "private" else [])
-            case ir.Store(address, value, mask):
+            case ir.Store(address, value, mask) | ir.Atomic(_, address, value, mask):
                 cleared.update(origin(address.base), origin(address.origin), origin(mask))
                 filled_from.setdefault(address.buffer, set()).update(origin(value))
             case ir.If(cond) | ir.Check(cond) | ir.For(stop=cond):

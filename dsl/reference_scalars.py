@@ -163,6 +163,9 @@ def call_value(op: str, args: Sequence[Value], bounded: bool) -> Value:
             magnitude = np.abs(wide(args[0].data)) + np.abs(wide(args[1].data))
         error = rounding(magnitude, result.dtype, _ULPS[op]) + (0 if error is None else error)
     error = None if error is None else _settle(result, error, args)
+    for small, large in (args, args[::-1]) if op == "mul" and error is not None else ():
+        if small.error is not None and np.isinf(large.data).any():  # of what may be 0, it may be NaN or either infinity
+            error = unbounded_where(np.isinf(large.data) & (np.abs(wide(small.data)) < small.error), error)
     return Value(result, error, either_fault(*[arg.fault for arg in args]))
 
 

@@ -62,6 +62,7 @@ class Capabilities:
     local_bytes: int = 0
     max_image_size: tuple[int, int] = (0, 0)
     async_copies: bool = False  # from global to local memory, without passing through registers
+    wide_atomics: bool = False  # on 64 bits, and additions of floats in one instruction
     peaks: bool = False  # one instruction gives a maximum that keeps NaN, but not the first of two zeros
     quick_exp: bool = False
     warp_size: int = 0  # neighbouring items that can exchange registers

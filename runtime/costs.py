@@ -75,10 +75,13 @@ class GpuCosts:
     bytes_per_second: float
     busy_items: int  # that keep a compute unit occupied
     fewest_channels: int = 16
+    cache_bytes: int = 16 << 20  # of an operand that groups keep reading, beside all else
+    pairs_share_reads: bool = False  # of local memory, which then take half the time
     # Of the shorter of arithmetic and memory time, the share that is not hidden, and what it gains when they are equal.
     least_overlap_loss: float = 0.15
     even_overlap_loss: float = 0.4
     local_row_read: float = 1.2  # for each product, over the item's rows
+    symbolic_axis: int = 80  # to find an item's place along it, which takes a division at run time
     barrier: int = 100
     aligned_copy: int = 4  # of one element to local memory
     unaligned_copy: int = 10
@@ -115,7 +118,7 @@ class GpuCosts:
     winograd_margin: float = 2.0  # factor by which its estimate must beat that of the direct sum, if not measured
 
 
-NVIDIA = GpuCosts(2.4e11, 3e10, 256, winograd_margin=1.2)  # measured on an H200
+NVIDIA = GpuCosts(2.4e11, 3e10, 256, pairs_share_reads=True, winograd_margin=1.2)  # measured on an H200
 # Not measured: a phone's nominal 128 lanes at 0.8 GHz in each of some eight units, which share 50 GB/s.
 OTHER_GPU = GpuCosts(1e11, 6e9, 256)
 # Not measured: a core that runs one work-group at a time, with eight operations for each byte of memory traffic.

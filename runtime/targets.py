@@ -86,6 +86,7 @@ class OpenClTarget:
             local_bytes=max(self.local_bytes, self.large_local_bytes),
             max_image_size=self.max_image_size,
             async_copies=self.has_async_copies,
+            wide_atomics=self.nvidia_capability >= 60,
             peaks=is_ampere,
             quick_exp=is_ampere,
             warp_size=32 * is_ampere,

@@ -161,6 +161,10 @@ class Schedule:
         """Spread the reduction loop `loop` over work-items, and combine their totals."""
         return self._add("reduce_across", loop, **options)
 
+    def atomic(self, enabled: bool = True) -> Schedule:
+        """Update a scatter's targets atomically, so that all of its loops can be bound."""
+        return self._add("atomic", enabled)
+
     def tensor_cores(self, at: str, **options: Any) -> Schedule:
         """Multiply the operands shared at `at` on NVIDIA's tensor cores. Option: `warps`."""
         return self._add("tensor_cores", at, **options)

@@ -226,6 +226,13 @@ class ReduceAcross(Directive):
 
 
 @dataclass(frozen=True)
+class Atomic(Directive):
+    """A scatter updates each target in one indivisible step, so that all of its loops can be bound."""
+
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
 class TensorCores(Directive):
     """Multiply the two operands that are shared at `at` on NVIDIA's tensor cores. Other devices ignore this.
 
@@ -271,6 +278,7 @@ DIRECTIVES: Mapping[str, type[Directive]] = {
     "prefetch": Prefetch,
     "share": Share,
     "reduce_across": ReduceAcross,
+    "atomic": Atomic,
     "tensor_cores": TensorCores,
     "tile_chain": TileChain,
 }

@@ -12,7 +12,7 @@ from tilewright.dsl.expr import OPEN, Array, Axis, Read, Reduce, can_fail, fresh
 from tilewright.dsl.index import as_index, ceil_div, fresh_var
 from tilewright.dsl.names import Names
 from tilewright.dsl.reducers import combine, merging, reduce_with, restrict
-from tilewright.dsl.stages import Gather, Graph, Scan, Stage, positions, totals_of
+from tilewright.dsl.stages import Gather, Graph, Scan, Scatter, Stage, plain_gather, positions, totals_of
 from tilewright.dsl.tensors import Previous, State
 from tilewright.schedules.directives import SplitReduction, StageDirectives
 
@@ -30,6 +30,8 @@ def split_reductions(graph: Graph, directives: StageDirectives) -> Graph:
                     before: list[Stage]
                     if isinstance(stage, Scan):
                         *before, stage = split_scan(stage, directive, graph)
+                    elif isinstance(stage, Scatter):
+                        *before, stage = split_scatter(stage, directive, graph)
                     else:
                         *before, stage = split_reduction(stage, directive, graph)
                 stages += before
@@ -70,6 +72,23 @@ def split_reduction(stage: Stage, directive: SplitReduction, graph: Graph) -> tu
     terms = *[Read(array, positions([total, *stage.axes])) for array in arrays], *reduction.parameters
     joined = replace(stage, reduction=Reduce(merging(reduction.reducer), (total,), terms, TRUE, reduction.init))
     return name_axes(simplify_stage(partial, graph.facts)), name_axes(joined)
+
+
+def split_scatter(stage: Scatter, directive: SplitReduction, graph: Graph) -> tuple[Scatter, Gather]:
+    """A scatter into one copy of the target for each part, which takes every so-manyth point; and their join."""
+    taken, names = _names_for_parts(stage, directive, graph), {axis.var.name: axis for axis in stage.axes}
+    if directive.axis not in names:
+        raise ScheduleError(f"there is no axis {directive.axis!r}. {suggest(directive.axis, names)}")
+    if stage.reducer.is_ordered or len(stage.arrays) > 1:
+        raise ScheduleError("the result of this scatter depends on the order of its points, so it cannot be split")
+    count, fill = as_index(directive.parts), stage.fill
+    array = Array(taken.fresh(f"{stage.name}_partial"), (count, *stage.array.shape), stage.array.dtype)
+    cells = [Axis(fresh_var(f"i{dim}"), extent) for dim, extent in enumerate(array.shape)]
+    at = names[directive.axis].var.index % count, *stage.at
+    partial = replace(stage, arrays=(array,), at=at, fill=plain_gather([array], cells, stage.reducer.init))
+    part = Axis(fresh_var(f"{directive.axis}_part"), count)
+    joined = Reduce(merging(stage.reducer), (part,), (Read(array, (part.var.index, *fill.at)),), TRUE, fill.values)
+    return partial, name_axes(replace(fill, epilogue=totals_of(joined), reduction=joined))
 
 
 def split_scan(stage: Scan, directive: SplitReduction, graph: Graph) -> tuple[Gather, Scan, Scan]:

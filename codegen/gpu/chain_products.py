@@ -177,10 +177,19 @@ class PlainProducts:
         self.start: Nest = (*[Declare(table.array) for table in tables], queries, Wait((queries,)))
 
     def _product(self, left: _Table, right: _Table, terms: int, loops: Sequence[Loop], totals: Read) -> Nest:
-        unrolled = math.gcd(terms, int(__import__("os").environ.get("TWX_U16", 0)) * 8 + _UNROLLED_TERMS)
+        E = __import__("os").environ
+        unrolled = math.gcd(terms, 4 if "TWX_U4" in E else 32 if "TWX_U32" in E else _UNROLLED_TERMS)
         steps = [counting("terms", terms // unrolled, "serial"), counting("term", unrolled)]
         term = flat_index(steps)
-        return add_up([*steps, *self._of.rows, *loops], totals, call("mul", left.at(term), right.at(term)))
+        order = [*loops, *self._of.rows] if "TWX_SWAP" in E else [*self._of.rows, *loops]
+        f = (right.at(term), left.at(term)) if "TWX_COMM" in E else (left.at(term), right.at(term))
+        if "TWX_SNAKE" in E:
+            a, b = points_of(self._of.rows), points_of(loops)
+            pts = [r | c for n, r in enumerate(a) for c in b[:: -1 if n % 2 else 1]]
+            return in_loops(
+                steps, tuple(x for p in pts for x in add_up((), at_point(totals, p), substitute(call("mul", *f), p)))
+            )
+        return add_up([*steps, *order], totals, call("mul", *f))
 
     def first(self, dots: Read) -> Nest:
         own = [self._of.own_keys]

@@ -6,6 +6,7 @@ is ours to choose: the loops decide that, and the tiles are filled to suit.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,17 +15,18 @@ from typing import TypeAlias
 from tilewright.codegen.gpu.points import Point, at_point, count_of, counting, flat_index, point_of, points_of
 from tilewright.codegen.gpu.ring import Ring
 from tilewright.codegen.gpu.tiles import Tile, source_address, step_of
-from tilewright.codegen.nest import Multiply, Panel, Product
+from tilewright.codegen.nest import Assign, Declare, Intrinsic, Issue, Multiply, Nest, Node, Panel, Product
+from tilewright.dsl.conditions import non_negative
 from tilewright.dsl.dtypes import FLOAT32
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Read, substitute
+from tilewright.dsl.expr import Read, const, select, substitute
 from tilewright.dsl.facts import Facts
 from tilewright.dsl.index import ZERO, Index, IndexLike, as_index
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.simplify import simplify
 from tilewright.runtime.capabilities import GroupUnit
 from tilewright.runtime.targets import ACCESS_BYTES
-from tilewright.schedules.plan.arrays import Swizzled
+from tilewright.schedules.plan.arrays import Local, Swizzled
 from tilewright.schedules.plan.loops import Loop
 
 Element: TypeAlias = Callable[[Point, Index], Expr]  # of an operand, for a line's point and the number of a term
@@ -38,6 +40,7 @@ class Lines:
     items: Sequence[Loop]  # those that tell lines apart within the four
     held: Sequence[Loop]  # the lines of one item, which come in pairs
     is_rows: bool
+    traded: bool = False  # columns: the unit leaves each item pairs that it has to `trade` for its own
 
     @property
     def per_team(self) -> int:
@@ -62,6 +65,8 @@ class Lines:
             (item,) = self.items
             own, in_pair = {item.var: line // 2 % item.extent}, line % 2
         pair = line // (2 * count_of(self.items)) % (count_of(self.held) // 2)
+        if self.traded:
+            own, pair = {item.var: pair % item.extent}, pair - pair % item.extent + own[item.var]
         return own | point_of(self.held, 2 * pair + in_pair) | point_of(self.teams, line // self.per_team)
 
 
@@ -166,6 +171,30 @@ def totals_by_pair(total: Read, rows: Lines, columns: Lines) -> list[tuple[Read,
         )
         for top in range(0, len(down), 2)
     ]
+
+
+def trade(total: Read, rows: Lines, columns: Lines) -> Nest:
+    """In each run of as many pairs of columns as there are items in a row, pair p of item c becomes pair c of item p.
+
+    That gives an item a run of neighbours to store, where the unit can only give it every fourth pair.
+    """
+    (item,), pairs = columns.items, count_of(columns.held) // 2
+    lines = list(itertools.product(points_of(rows.held), range(2)))
+    nest: list[Node] = []
+    for bit in (1 << n for n in range(item.extent.offset.bit_length() - 1)):
+        is_upper = non_negative(item.var.index // bit % 2 - 1)
+        for (row, side), pair in itertools.product(lines, [pair for pair in range(pairs) if not pair & bit]):
+            lower, upper = (
+                at_point(total, row | point_of(columns.held, 2 * each + side)) for each in (pair, pair + bit)
+            )
+            got = Read(array := Local("traded", (), FLOAT32, True), ())
+            swap = Issue((got,), ((select(is_upper, lower, upper),), (const(bit, FLOAT32),)))
+            nest += [Declare(array), Intrinsic("exchange", (swap,))]
+            nest += [
+                Assign(x.array, x.indices, select(is_upper, *sides))
+                for x, sides in ((lower, (got, lower)), (upper, (upper, got)))
+            ]
+    return tuple(nest)
 
 
 def loaded_fragments(unit: GroupUnit, matrix: Matrix, column: Loop) -> Callable[[int, int], tuple[Expr, ...]]:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.codegen.gpu import group_products as group
-from tilewright.codegen.gpu.points import Point, point_of
+from tilewright.codegen.gpu.points import Point, count_of, point_of
 from tilewright.codegen.gpu.ring import MOST_BUFFERS, Ring, Steps
 from tilewright.codegen.gpu.tensor_cores import TensorProduct, needs_rounding
 from tilewright.codegen.gpu.tiles import Tile, check_local_memory, copy_of, expand_copies, guarded_operand, lay_out
@@ -30,10 +30,11 @@ from tilewright.codegen.nest import (
     Settle,
     Update,
     When,
+    in_loops,
     with_bodies,
 )
 from tilewright.dsl.errors import ScheduleError, blame
-from tilewright.dsl.expr import Array, substitute, walk
+from tilewright.dsl.expr import Array, constant_value, substitute, walk
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import Index, Var
 from tilewright.dsl.nodes import Expr
@@ -105,6 +106,7 @@ class _Sharing:
         self.items = [loop for loop in order if loop.kind == "item"]
         self.ring = Ring(max(share.slots for _, share in shares))
         inner = order[order.index(at) + 1 :]
+        self.starts = plan.stage.reduction.init if plan.stage.reduction else ()
         self.product = None
         self.lines: dict[Expr, group.Lines] = {}
         if plan.tensor_cores and plan.tensor_cores.at == at.name:
@@ -143,7 +145,26 @@ class _Sharing:
         def element(point: Point, term: Index) -> Expr:
             return substitute(value, point | point_of(product.depth, term))
 
-        return group.lay_out_matrix(name, element, lines, product.terms, self.ring, self.loops.inside, WGMMA)
+        def laid_out(lines: group.Lines) -> group.Matrix:
+            return group.lay_out_matrix(name, element, lines, product.terms, self.ring, self.loops.inside, WGMMA)
+
+        matrix, run = laid_out(lines), 2 * WGMMA.item_columns
+        may_trade = not lines.is_rows and count_of(lines.held) % run == 0 and self.ring.buffers > 1
+        if may_trade and not matrix.transposed and (traded := laid_out(replace(lines, traded=True))).transposed:
+            return traded
+        return matrix
+
+    def _trading(self, chain: list[Repeat]) -> tuple[Nest, Nest]:
+        """What brings the totals into the unit's order before `chain`, and back after it."""
+        if not self.product or not self.matrices or not (columns := self.matrices[self.product.right].lines).traded:
+            return (), ()
+        rows, total = self.matrices[self.product.left].lines, self.product.total_in(chain[-1].body)
+        trade, order = group.trade(total, rows, columns), self.loops.order
+        is_whole = [x.var for x in chain] == [x.var for x in order[: order.index(self.at) + 1] if x.reduces]
+        is_zero = all(constant_value(start) == 0 for start in self.starts)
+        if is_whole and is_zero and not any(loop.accumulate for loop in order):
+            return in_loops([*rows.held, *columns.held], (Assign(total.array, total.indices, self.starts[0]),)), trade
+        return trade, trade
 
     def _check(self, plan: Plan, array: Array, share: Share) -> None:
         order = plan.loops.order
@@ -187,11 +208,9 @@ class _Sharing:
             copies[product.left] = self._copy(product.left, False)
         fragments = group.loaded_fragments(WGMMA, left, self.items[-1]) if is_loaded else left
         products = group.multiply(WGMMA, total, left.lines, fragments, right)
-        if is_loaded and not __import__("os").environ.get(
-            "TWX_LATE"
-        ):  # NVIDIA's assembler can lose track of an operand in registers that is in use across a branch
-            return Steps(tuple(copies.values()), (products, Settle(products.totals)), None, (Publish(),))
-        settle = Settle(products.totals, int(self.ring.buffers > 2 and not is_loaded))
+        if is_loaded:  # NVIDIA's assembler can lose track of an operand in registers that is in use across a branch
+            return Steps(tuple(copies.values()), (products, Settle(products.totals)), publish=(Publish(),))
+        settle = Settle(products.totals, int(self.ring.buffers > 2))
         return Steps(tuple(copies.values()), (products,), settle, (Publish(),))
 
     def _chain(self, node: Node) -> list[Repeat]:
@@ -210,7 +229,8 @@ class _Sharing:
             if chain := self._chain(node):
                 before, body, after = self.ring.overlapped(chain, self._steps(chain[-1]))
                 loops = _rewrite((node,), self.at.var, partial(_with_body, body))
-                result += [*declared, *before, *loops, *after]
+                first, last = self._trading(chain)
+                result += [*declared, *first, *before, *loops, *after, *last]
             else:
                 result.append(with_bodies(node, lambda body: self._pipeline(body, declared)))
         return tuple(result)

@@ -151,7 +151,7 @@ class _Function(Builder):
                     self._check(self.reduce("or", self.value(failed)), code)
                 else:
                     self._check_value(self.value(failed), code, value)
-            case ir.Barrier() | ir.Instruction() | ir.Multiply():
+            case ir.Barrier() | ir.Atomic() | ir.Instruction() | ir.Multiply():
                 raise AssertionError("a CPU has no work-groups")
             case _:
                 assert_never(statement)

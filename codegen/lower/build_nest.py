@@ -225,7 +225,9 @@ class _Builder:
         """`loops` start at the first open one, if there is any."""
 
         def update(*at: Expr) -> Nest:
-            write = self.evaluate(stage.terms, lambda *terms: (Update(stage.arrays, at, terms, stage.reducer),))
+            write = self.evaluate(
+                stage.terms, lambda *terms: (Update(stage.arrays, at, terms, stage.reducer, self.plan.loops.atomic),)
+            )
             return guarded(in_range(list(zip(at, stage.array.shape, strict=True))), write)
 
         closed, bind = self.totals.close(loops, guards, stage.where)

@@ -273,6 +273,9 @@ class Vectoriser:
         at, reducer = tuple(map(context.known, node.at)), node.reducer
         places = [Read(array, at) for array in node.arrays]
         terms = [self.value(context.known(term), context) for term in node.terms]
+        if node.atomic:
+            self._update_atomically(places[0], reducer, terms[0], context)
+            return
         storage, static, lanes = self.memory[node.arrays[0]], places[0].static, context.lanes
         if static is not None and storage.covers_loops and lanes.count > 1:
             table = spread(simplify_index(storage.offset(static), context.facts), lanes).table
@@ -292,6 +295,13 @@ class Vectoriser:
         values = [stepped(at, *pair) for at, pair in enumerate(zip(reducer.step, itertools.cycle(terms)))]
         for place, value in zip(places, values, strict=True):
             self._store(place, value, context)
+
+    def _update_atomically(self, place: Read, reducer: Reducer, term: Expr, context: Context) -> None:
+        at = [index if isinstance(index, Index) else self.value(index, context) for index in place.indices]
+        address = self.code.scattered_address(self.memory[place.array], at, context.facts, context.lanes)
+        for lane in range(context.lanes.count):
+            base, value, mask = (pick([(x, lane)]) if x.lanes > 1 else x for x in (address.base, term, context.mask))
+            self.code.add(ir.Atomic(reducer.operation() or "", replace(address, base=base), value, mask))
 
     def _fold(
         self, reducer: Reducer, terms: list[Expr], table: tuple[int, ...], context: Context

@@ -8,6 +8,7 @@ from typing import assert_never
 
 from tilewright.codegen import ir
 from tilewright.codegen.opencl import nvidia
+from tilewright.codegen.opencl.atomics import FLOAT_UPDATES, atomic_update
 from tilewright.codegen.opencl.memory import Access
 from tilewright.codegen.opencl.overlapped import HOPPER_GUARD, write_overlapped
 from tilewright.codegen.opencl.values import PREAMBLES, Writer, identifier, is_call
@@ -47,7 +48,7 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
         launches.append(Launch(name, tuple(buffers), kernel.checks, step.grid.groups if step.grid else ONE, size))
         images.update(place - module.first_constant for place, buffer in buffers.items() if buffer.memory == "image")
     body = "\n\n".join(kernels)
-    preamble = [text for word, text in PREAMBLES.items() if re.search(rf"\b{word}\d*\b", body)]
+    preamble = [text for word, text in (PREAMBLES | FLOAT_UPDATES).items() if re.search(rf"\b{word}\d*\b", body)]
     preamble += [_POCL_GUARD] if "for (" in body else []
     preamble += [HOPPER_GUARD] if HOPPER_MARK in body else []
     source = "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *preamble, "", body, ""])
@@ -108,6 +109,10 @@ class _Kernel(Writer):
             case ir.Store(address, value, mask):
                 lanes = [f"(uchar){lane}" if value.dtype == BOOL else lane for lane in self.value(value)]
                 self._access(address, value.lanes, mask).store(lanes)
+            case ir.Atomic(op, address, value, mask):
+                pointer = self._access(address, 1, None).pointer(0)
+                update = atomic_update(op, value.dtype, pointer, self.scalar(value), self.target.can.wide_atomics)
+                self.do(f"if ({self.scalar(mask)}) {update}")
             case ir.For(counter, start, stop, body):
                 name, first, last = self.fresh(counter.name), self.scalar(start), self.scalar(stop)
                 kind = self.type_of(counter.dtype)

@@ -15,6 +15,7 @@ from tilewright.schedules.gpu.points import point_sketches, single_points
 from tilewright.schedules.gpu.profile import Profile
 from tilewright.schedules.gpu.rows import row_sketches
 from tilewright.schedules.gpu.scan import scan_sketch, stepwise_sketch
+from tilewright.schedules.gpu.scatter import atomic_sketch
 from tilewright.schedules.gpu.sides import sides_of
 from tilewright.schedules.gpu.tiles import TensorTiles, Tiles
 from tilewright.schedules.patterns import size_of
@@ -43,6 +44,10 @@ def sketches(stage: Stage, graph: Graph, target: OpenClTarget) -> list[Sketch]:
         return [scan_sketch(profile, alone=False)]
     if chains := chain_sketches(profile):  # any other sketch would compute each score once for each column
         return [*sorted(chains, key=_cost), single_points(profile)]
+    if atomic := atomic_sketch(profile):
+        # Without atomics, each update waits for memory, and only many work-items hide that.
+        apart = size_of([dim for dim in profile.spatial if dim.var in profile.analysis.independent])
+        return [atomic, single_points(profile)][:: 1 if apart < profile.busy_items else -1]
     products = _product_sketches(profile)
     if products and target.is_gpu and (parts := in_parts(profile, min(products, key=_cost), _product_sketches)):
         products.append(parts)

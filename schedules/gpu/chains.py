@@ -95,7 +95,6 @@ class _Plain:
             "item_rows": (1, 2, 4, 8),
             "across": (4, 8, 16, 32),
             "buffers": (1, 2),
-            "pair": (2, 1),
         }
 
     def _own(self, choices: Choices) -> tuple[int, int, int]:
@@ -179,7 +178,12 @@ class _Plain:
         """The item loops, and those of an item's registers."""
         # A read takes half the time where the items of a pair, or two pairs, read the same.
         count = int(choices["rows"]) // int(choices["item_rows"])
-        down = digits(recipe, "row", rows, {"run": count, "pair": math.gcd(count, int(choices["pair"])), "item": 1})
+        down = digits(
+            recipe,
+            "row",
+            rows,
+            {"run": count, "pair": math.gcd(count, 1 + self.target.costs.pairs_share_reads), "item": 1},
+        )
         lanes = min(self._own(choices)[2], 4)
         along = digits(recipe, "column", columns, {"run": int(choices["across"]) * lanes, "item": lanes, "lane": 1})
         return [down["pair"], along["item"], down["item"]], [down["run"], along["run"], along["lane"]]

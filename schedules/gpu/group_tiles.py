@@ -117,9 +117,11 @@ class GroupTiles(TensorTiles):
             return digits(
                 recipe, side.name, tile, steps | {"warp": 2 * WGMMA.item_rows, "lane": WGMMA.item_rows, "item": 1}
             )
-        # The unit gives an item pairs of columns. They can stand for longer runs if each is copied by itself.
+        # An operand that lies across its terms gives an item pairs of columns, and trading those for runs has a cost.
         is_transposed = self._is_fetched(side, choices) and not side.is_packed and not self._is_dense_in_depth(side)
-        widest = 2 if is_transposed else max(ACCESS_BYTES // self.profile.stage.array.dtype.itemsize, 2)
+        widest = max(ACCESS_BYTES // self.profile.stage.array.dtype.itemsize, 2)
+        is_traded = widest >= 8 and int(choices["columns"]) % 32 == 0 and int(choices["buffers"]) > 1
+        widest = widest if not is_transposed else 8 if is_traded else 2
         lanes = math.gcd(widest, int(choices["columns"]) // WGMMA.item_columns)
         return digits(recipe, side.name, tile, {"run": WGMMA.item_columns * lanes, "item": lanes, "lane": 1})
 

@@ -167,7 +167,7 @@ class _Points:
         points = math.prod(block.values())
         waste = math.prod(padding(dim.size, block[dim.var]) for dim in self.dims)
         loads = self._loads(block | {dim.var: dim.size for dim in unrolled}) / size_of(unrolled)
-        addressing = 15 * len(self.dims) / size_of(self.terms)
+        addressing = sum(15 if dim.fixed else profile.costs.symbolic_axis for dim in self.dims) / size_of(self.terms)
         waiting = 1.4 if size_of(self.terms) > 32 * size_of(unrolled) else 1  # nothing loads ahead
         instructions = ((1 if profile.factors else 2) + (loads + addressing) / points) * waiting
         return profile.seconds(waste * instructions, size_of(profile.spatial) / points, self._sector_visits(block))

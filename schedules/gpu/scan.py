@@ -41,9 +41,11 @@ def scan_sketch(profile: Profile, alone: bool) -> Sketch:
     held = 2 * size_of(coupled) * sum(state.previous.dtype.itemsize for state in stage.states)
     shares = bool(coupled) and all(dim.fixed for dim in coupled) and held <= _STATE_SHARE * target.can.local_bytes
     sizes, usual = group_sizes(profile)
-    space, default = {"items": sizes, "unroll": (1, 4, 8, 16)}, {"items": usual, "unroll": 1}
+    space, default = {"items": sizes, "unroll": (1, 4, 8, 16, 32, 64)}, {"items": usual, "unroll": 1}
     if target.is_gpu and not coupled and not stage.reduction and operations(*stage.expressions) <= 64:
         default["unroll"] = 8  # so that the loads of several steps are under way at once
+        if size_of(points) < profile.busy_items // 4:  # and with few items, that is all that hides their wait
+            default = {"items": sizes[0], "unroll": 32 if operations(*stage.expressions) <= 16 else 16}
     if profile.analysis.running_total and not can_fail(*stage.expressions) and not alone and steps:
         # Each item takes the steps of a part twice, and one takes a step for each part.
         length = steps[0].size

@@ -20,6 +20,7 @@ from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices, Sketch
 
 _TILE_SIDES = (8, 16, 32, 48, 64, 96, 128, 256)
+_BAND = 16  # tiles
 _LOCAL_RESERVE = 64  # bytes that drivers keep for themselves
 
 
@@ -49,7 +50,7 @@ class Tiles:
         return {f"{x.name}s": tuple(n for n in _TILE_SIDES if n < max(2 * size_of(x.dims), 33)) for x in self.sides}
 
     def _space(self) -> dict[str, tuple[int, ...]]:
-        return {"item_rows": (2, 4, 8, 16), "item_columns": (2, 4, 8, 16), "depth": (4, 8, 16, 32), "paired": (0, 1)}
+        return {"item_rows": (2, 4, 8, 16), "item_columns": (2, 4, 8, 16), "depth": (4, 8, 16, 32)}
 
     def _items(self, choices: Choices, side: Side) -> int:
         tile, each = int(choices[f"{side.name}s"]), int(choices[f"item_{side.name}s"])
@@ -141,7 +142,9 @@ class Tiles:
         items, across = self._items(choices, side), math.gcd(self._items(choices, self.sides[1]), 8)
         in_warp = across if side is self.sides[1] else math.gcd(items, WARP // across)
         lanes = min(int(choices[f"item_{side.name}s"]), 4)
-        pairs = {"pair": 2 * lanes} if side is self.sides[0] and in_warp % 2 == 0 and choices.get("paired") else {}
+        pairs = (
+            {"pair": 2 * lanes} if side is self.sides[0] and in_warp % 2 == 0 and self.costs.pairs_share_reads else {}
+        )
         steps = {"run": items * lanes, "warp": in_warp * lanes, **pairs, "item": lanes, "lane": 1}
         return digits(recipe, side.name, tile, steps)
 
@@ -161,6 +164,11 @@ class Tiles:
         return self._strides[side.name, side.dims[-1]] > min(
             self._strides[side.name, dim] for dim in self.profile.reducing
         )
+
+    def _band(self, choices: Choices) -> int:
+        side = max(self.sides, key=lambda side: size_of(side.dims))
+        tiles = math.ceil(size_of(side.dims) / int(choices[f"{side.name}s"]))
+        return math.gcd(tiles, _BAND) if all(dim.fixed for dim in side.dims) else 1
 
     def _unrolls_steps(self, choices: Choices) -> bool:
         return False
@@ -187,9 +195,10 @@ class Tiles:
         larger, smaller = groups[:: 1 if size_of(self.sides[0].dims) >= size_of(self.sides[1].dims) else -1]
         phases = [dim for dim in self.batch if dim in profile.phases]
         groups = [*names(dim for dim in self.batch if dim not in phases), larger, *names(phases), smaller]
-        if choices.get("band"):
-            o, i = recipe.split(larger, int(choices["band"]), "pad", "band", "in_band")
-            groups = [o if g == larger else g for g in groups] + [i]
+        if min(profile.bytes(side.read.array) for side in self.sides) > self.costs.cache_bytes:
+            # Then not even the smaller operand stays there, so they cover a band that needs a part of each.
+            bands, inside = recipe.split(larger, self._band(choices), "guard", "band", "in_band")
+            groups = [*[bands if loop == larger else loop for loop in groups], inside]
         items = self._item_loops(rows, columns)
         outer = [axis.var.name for axis in profile.stage.reduce_axes if axis.var.name not in names(deep)]
         registers = [side[role] for side in loops for role in ("run", "lane") if role in side]

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from tilewright.dsl.analysis import Analysis, Role
 from tilewright.dsl.conditions import TRUE, conjuncts, less
+from tilewright.dsl.dtypes import is_integer
 from tilewright.dsl.errors import ScheduleError, suggest
 from tilewright.dsl.expr import OPEN, Axis, substitute_cond
 from tilewright.dsl.facts import Facts
@@ -68,6 +69,16 @@ class Guard:
     of_terms: bool = False  # it leaves out terms of the reduction, rather than points of the stage
 
 
+def why_not_atomic(stage: Stage, target: Target) -> str | None:
+    if not target.can.work_groups or not isinstance(stage, Scatter):
+        return "atomic is for a scatter on OpenCL"
+    operation, dtype = stage.reducer.operation(), stage.array.dtype
+    if len(stage.arrays) > 1 or operation not in ("add", "maximum", "minimum"):
+        return "only a scatter that adds, or keeps the greatest or the least, can be atomic"
+    is_wide = target.can.wide_atomics and dtype.itemsize == 8 and (operation == "add" or is_integer(dtype))
+    return None if dtype.itemsize == 4 or is_wide else f"{target.name} cannot update a {dtype} atomically like that"
+
+
 @dataclass
 class Loops:
     """Outermost first. `values` gives each axis of the stage in terms of the loops."""
@@ -78,6 +89,7 @@ class Loops:
     values: dict[Var, Index] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
     across: Loop | None = None  # the work-item loop whose iterations each add up a part of the terms
+    atomic: bool = False
 
     @classmethod
     def of(cls, stage: Stage, facts: Facts, window: dict[Var, tuple[Index, Index]]) -> Loops:
@@ -159,6 +171,8 @@ class Loops:
                 self.partition(name)
             case d.Accumulate(name):
                 self.accumulate(name)
+            case d.Atomic(True):
+                self.make_atomic(target)
 
     def split(self, split: d.Split) -> None:
         loop = self._untouched(split.loop, "split")
@@ -290,6 +304,12 @@ class Loops:
             )
         self._exchange([loop], [single], {loop.var: lane.var.index})
         self.across = lane
+
+    def make_atomic(self, target: Target) -> None:
+        if reason := why_not_atomic(self.stage, target):
+            raise ScheduleError(reason)
+        self.order = [loop if loop.open else replace(loop, role=Role.POINT) for loop in self.order]
+        self.atomic = True
 
     def partition(self, name: str) -> None:
         loop = self.find(name)

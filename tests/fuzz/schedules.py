@@ -120,6 +120,12 @@ class Shaper:
         if isinstance(self.stage, Scan) and not self.placed and not self.random.randrange(8):
             self.directives.append(d.SplitReduction(str(self.stage.step), self.random.choice([2, 1, 3, 4, 7])))
             return
+        if isinstance(self.stage, Scatter) and self.loops and not self.random.randrange(8):
+            self.directives.append(d.SplitReduction(self.random.choice(self.loops).name, self.random.choice([2, 1, 7])))
+            return
+        if isinstance(self.stage, Scatter) and not self.on_cpu and self.random.randrange(2):
+            self.directives.append(d.Atomic())
+            self.loops = [Loop(loop.name, loop.extent, False) for loop in self.loops]
         if self.stage.reduction and not self.placed and not self.random.randrange(10):
             self.split_reduction()
         steps = [self.split, self.split, self.split, self.fuse, self.reorder, self.reorder]
