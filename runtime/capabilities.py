@@ -42,6 +42,7 @@ class GroupUnit:
 
 
 WGMMA = GroupUnit(4, 8, 4, 256, 32, 128)  # NVIDIA's, on Hopper alone
+LINGERING_BUFFERS = 4  # with so many, one can be spared for products that go on through the next step
 
 PMADDWD = {"dot_s16s16": 2, "dot_u8s7": 3}
 VNNI = {"dot_s16s16": 1, "dot_u8s8": 1}

@@ -99,18 +99,26 @@ class GpuCosts:
     matrix_row_read: float = 0.3
     matrix_column_read: float = 0.6
     # For products of several warps, in cycles of a compute unit, or in what it gets through in one.
-    cycles_per_second: float = 1.7e9
-    registers: int = 65536
-    group_product_bytes: int = 4096  # products, times the size of an operand
-    local_bytes: int = 128
-    cached_bytes: int = 40
-    stored_bytes: int = 24
-    register_copy: float = 0.06  # of one element
-    fused_copy: float = 2.5  # factor, where the taps have to be told apart for each element
-    load_latency: int = 900
-    step_gap: int = 250  # between the products of two steps, if the first have to finish
+    cycles_per_second: float = 1.9e9
+    group_product_bytes: float = 4200  # products, times the size of an operand
+    local_bytes: float = 117
+    cached_bytes: float = 64
+    half_lines: float = 1.3  # factor, where a row of a tile is half a line of the cache
+    stored_bytes: float = 100
+    register_copy: float = 0.045  # of one element
+    fused_copy: float = 3  # factor, where the taps have to be told apart for each element
+    fetch_cycles: float = 4  # for an item to start one
+    load_latency: float = 750
+    step_cycles: float = 30
+    step_gap: float = 300  # between the products of two steps, if the first have to finish
+    group_start: float = 1000
     score_operations: int = 8  # that turn a dot of a chain into a weight
-    next_launch_seconds: float = 2.5e-6  # of a kernel that is already queued
+    row_operations: int = 500  # for each of its rows in a step, however few its keys
+    next_launch_seconds: float = 1.5e-6  # of a kernel that is already queued
+    registers: int = 65536
+    spare_registers: float = 36  # of an item, beside those below
+    copied_registers: float = 0.9  # for each element that it copies through them
+    fetch_registers: float = 2.3  # for each fetch of an image
     # Winograd's transforms, as multiples of the transformed tensor's bytes, where the other one is dense or is not.
     dense_transform: float = 2.0
     strided_transform: float = 4.0

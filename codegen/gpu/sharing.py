@@ -39,7 +39,7 @@ from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import Index, Var
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.stages import Scatter
-from tilewright.runtime.capabilities import WGMMA
+from tilewright.runtime.capabilities import LINGERING_BUFFERS, WGMMA
 from tilewright.runtime.targets import Target
 from tilewright.schedules.directives import Share
 from tilewright.schedules.plan.loops import Loop
@@ -210,7 +210,7 @@ class _Sharing:
         products = group.multiply(WGMMA, total, left.lines, fragments, right)
         if is_loaded:  # NVIDIA's assembler can lose track of an operand in registers that is in use across a branch
             return Steps(tuple(copies.values()), (products, Settle(products.totals)), publish=(Publish(),))
-        settle = Settle(products.totals, int(self.ring.buffers > 2))
+        settle = Settle(products.totals, int(self.ring.buffers >= LINGERING_BUFFERS))
         return Steps(tuple(copies.values()), (products,), settle, (Publish(),))
 
     def _chain(self, node: Node) -> list[Repeat]:

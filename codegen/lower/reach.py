@@ -44,7 +44,7 @@ class Reach:
     @property
     def bounds(self) -> tuple[Index, ...]:
         """Without those that another implies."""
-        every = [Index(terms, offset) for terms, offset in self._bounds.items() if terms]
+        every = [Index(terms, offset) for terms, offset in self._bounds.items()]
 
         def implies(larger: Index, smaller: Index) -> bool:
             excess = larger - smaller

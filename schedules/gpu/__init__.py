@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from operator import attrgetter
 
 from tilewright.dsl.stages import Graph, Scan, Stage
@@ -34,7 +35,11 @@ def _product_sketches(profile: Profile) -> list[Sketch]:
     kinds = [Tiles, *[TensorTiles] * bool(can.matrix_unit)] if fewest >= _FEWEST_LINES else []
     kinds += [GroupTiles] if can.group_unit and fewest > 1 and most >= _FEWEST_LINES else []
     found += [kind(profile, sides).sketch() for kind in kinds]
-    return [sketch for sketch in found if sketch]
+    by_name = {sketch.name: sketch for sketch in found if sketch}
+    if (one := by_name.get(TensorTiles.name)) and (four := by_name.get(GroupTiles.name)):
+        # Its estimate leaves out waiting. Measured, it has never been much the faster.
+        by_name[one.name] = replace(one, cost=max(one.cost, 1.1 * four.cost))
+    return list(by_name.values())
 
 
 def sketches(stage: Stage, graph: Graph, target: OpenClTarget) -> list[Sketch]:

@@ -148,6 +148,10 @@ class _Plain:
         items = self._items(choices)
         return own * items * padding(items, 32) * costs.cycles_per_second / costs.operations_per_second
 
+    def _alone(self, choices: Choices) -> float:
+        """The cycles that a step gains with no other group to fill its gaps."""
+        return 0
+
     def _cost(self, choices: Choices) -> float:
         if not self._fits(choices):
             return math.inf
@@ -160,8 +164,8 @@ class _Plain:
             int(choices["keys"]) * (shape.features + size_of(shape.columns)) * reads(shape.chain.key)[0].dtype.itemsize
         )
         step = max(self._step_cycles(choices), tiles / costs.cached_bytes)
-        step *= 1 + costs.few_warps * costs.busy_items / (together * items + costs.busy_items)
-        step += (costs.load_latency * (choices["buffers"] == 1) + costs.step_gap) / together
+        step *= max(costs.busy_items / (together * items), 1) ** costs.few_warps
+        step += (costs.load_latency * (choices["buffers"] == 1) + costs.step_gap + self._alone(choices)) / together**2
         cycles = turns * (math.ceil(shape.keys.size / int(choices["keys"])) * step + 3 * costs.load_latency / together)
         return self.profile.beside_memory(cycles / costs.cycles_per_second)
 
@@ -244,13 +248,18 @@ class _OnGroupUnit(_Plain):
         return rows * (columns + keys * (1 + words / 2)) + copied + 32
 
     def _is_usual(self, choices: Choices) -> bool:
-        return choices["buffers"] == 2
+        """More keys take so many registers that a group is left alone on its compute unit."""
+        return choices["buffers"] == 2 and int(choices["keys"]) <= 64 and choices["teams"] != 3
 
     def _step_cycles(self, choices: Choices) -> float:
         costs, itemsize = self.target.costs, self.shape.chain.operand_dtype.itemsize
         products = int(choices["rows"]) * self._tile_elements(choices) * itemsize / costs.group_product_bytes
-        scores = int(choices["rows"]) * (int(choices["keys"]) * costs.score_operations + size_of(self.shape.columns))
-        return products + scores * costs.cycles_per_second / costs.operations_per_second / 2
+        scores = int(choices["rows"]) * (int(choices["keys"]) * costs.score_operations + costs.row_operations)
+        copying = self._tile_elements(choices) * costs.register_copy * (itemsize == FLOAT32.itemsize)
+        return products + copying + scores * costs.cycles_per_second / costs.operations_per_second / 2
+
+    def _alone(self, choices: Choices) -> float:
+        return self._step_cycles(choices) / 2  # its products and its exponentials take turns
 
     def _split(self, recipe: Recipe, rows: str, columns: str, choices: Choices) -> tuple[list[str], list[str]]:
         steps = {"team": int(choices["rows"]) // int(choices["teams"]), "run": WGMMA.rows, "warp": 2 * WGMMA.item_rows}

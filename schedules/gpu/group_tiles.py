@@ -8,7 +8,7 @@ from tilewright.dsl.analysis import narrowed, narrowest_float
 from tilewright.dsl.cached import cached_property
 from tilewright.dsl.dtypes import FLOAT32
 from tilewright.dsl.expr import Read, Select
-from tilewright.runtime.capabilities import WGMMA
+from tilewright.runtime.capabilities import LINGERING_BUFFERS, WGMMA
 from tilewright.runtime.targets import ACCESS_BYTES
 from tilewright.schedules import directives as d
 from tilewright.schedules.gpu.profile import padding
@@ -17,10 +17,14 @@ from tilewright.schedules.gpu.tiles import TensorTiles, digits
 from tilewright.schedules.patterns import size_of
 from tilewright.schedules.recipe import Recipe
 from tilewright.schedules.sketch import Choices
+from tilewright.schedules.winograd.phases import share_of_taps
 
-_SPARE_REGISTERS = 48  # of an item, beside its totals and what it is copying
 _MOST_REGISTERS = 255
-_UNROLLED_TERMS = 256
+
+
+def _longest(*cycles: float) -> float:
+    """Of things that run side by side, and get a little in each other's way."""
+    return float(sum(each**4 for each in cycles) ** 0.25)
 
 
 class GroupTiles(TensorTiles):
@@ -70,10 +74,14 @@ class GroupTiles(TensorTiles):
         return lines * int(choices["depth"])
 
     def _registers(self, choices: Choices) -> float:
-        held = int(choices["rows"]) * int(choices["columns"]) + self._copied(choices)
-        if self.itemsize == 4 and not self.sides[0].is_packed:
-            held += int(choices["rows"]) * int(choices["depth"])
-        return _SPARE_REGISTERS + held / (int(choices["teams"]) * WGMMA.items)
+        """Of an item: its totals, what it is copying or multiplying, and where its fetches come from."""
+        costs, rows, depth = self.costs, int(choices["rows"]), int(choices["depth"])
+        held = rows * int(choices["columns"]) + self._copied(choices) * costs.copied_registers
+        if self.itemsize == 4 and not self.sides[0].is_packed and self._is_fetched(self.sides[0], choices):
+            held += rows * depth
+        if self.profile.taps and not self.sides[0].is_packed:
+            held += rows * depth * self.itemsize / ACCESS_BYTES * costs.fetch_registers
+        return costs.spare_registers + held / (int(choices["teams"]) * WGMMA.items)
 
     def _fits(self, choices: Choices) -> bool:
         can, teams = self.profile.target.can, int(choices["teams"])
@@ -86,30 +94,48 @@ class GroupTiles(TensorTiles):
         )
 
     def _is_usual(self, choices: Choices) -> bool:
-        return choices["teams"] != 3 and 2 <= int(choices["buffers"]) <= 4
-
-    def _cost(self, choices: Choices) -> float:
-        """A step takes as long as the busiest part of a compute unit, plus the waiting that no other group hides."""
-        profile, costs, units = self.profile, self.costs, self.profile.target.compute_units
-        rows, columns, depth, teams, buffers = (
-            int(choices[x]) for x in ("rows", "columns", "depth", "teams", "buffers")
+        """Copying through registers needs many more of them unless the items divide a tile's lines evenly."""
+        copied = [int(choices[f"{side.name}s"]) for side in self.sides if not self._is_fetched(side, choices)]
+        return choices["buffers"] != 1 and all(
+            n.bit_count() == 1 for n in [*copied, *[int(choices["teams"])] * bool(copied)]
         )
-        groups = size_of(self.batch) * math.prod(-(-size_of(x.dims) // int(choices[f"{x.name}s"])) for x in self.sides)
-        steps = size_of(profile.reducing) * padding(size_of(self._depth_dims(choices)), depth) / depth
-        turns, staged, copied = math.ceil(groups / units), self._local_bytes(choices), self._copied(choices)
-        by_memory = (profile.target.can.local_bytes + 2048) // (staged * buffers + 1024)
-        together = max(min(turns, by_memory, costs.registers // (self._registers(choices) * teams * WGMMA.items)), 1)
 
+    def _step_cycles(self, choices: Choices) -> tuple[float, float]:
+        """How long a step keeps the busiest part of a compute unit, and how long it takes a group that is alone."""
+        costs, staged, copied = self.costs, self._local_bytes(choices), self._copied(choices)
+        rows, columns, depth, buffers = (int(choices[key]) for key in ("rows", "columns", "depth", "buffers"))
         products = rows * columns * depth * self.itemsize / costs.group_product_bytes
         local = (rows * (1 + columns / WGMMA.rows) * depth * self.itemsize + staged) / costs.local_bytes
         copying = copied * costs.register_copy * (costs.fused_copy if choices.get("fuse_taps") else 1)
-        busy = max(products, local, staged / costs.cached_bytes) + copying
-        lingers = self.itemsize == 2 and buffers > 2
-        waiting = costs.load_latency if copied else max(costs.load_latency / max(buffers - 1, 1) - busy, 0)
-        step = max(busy, (busy + waiting + costs.step_gap * (not lingers)) / together) + costs.step_gap / 8
-        stored = rows * columns * profile.stage.array.dtype.itemsize / costs.stored_bytes
-        cycles = turns * (steps * step + (2 * costs.load_latency + stored) / together)
+        cached = staged / costs.cached_bytes * (costs.half_lines if depth * self.itemsize < 128 else 1)
+        busy = _longest(products, local, cached, copying) + costs.step_cycles
+        lingers = self.itemsize == 2 and buffers >= LINGERING_BUFFERS
+        issuing = staged / ACCESS_BYTES / (int(choices["teams"]) * WGMMA.items) * costs.fetch_cycles
+        alone = busy + (0 if lingers else costs.step_gap * self.itemsize / 4 + issuing)
+        waiting = costs.load_latency + cached
+        if buffers == 1:
+            return busy, alone + waiting
+        return busy, _longest(alone + copying, waiting / (1 if copied else buffers - 1 - lingers))
+
+    def _cost(self, choices: Choices) -> float:
+        """The groups that share a compute unit hide each other's waiting."""
+        profile, costs, can = self.profile, self.costs, self.profile.target.can
+        rows, columns, depth, teams = (int(choices[key]) for key in ("rows", "columns", "depth", "teams"))
+        groups = size_of(self.batch) * math.prod(-(-size_of(x.dims) // int(choices[f"{x.name}s"])) for x in self.sides)
+        steps = size_of(profile.reducing) * padding(size_of(self._depth_dims(choices)), depth) / depth
+        steps *= self._share_of_taps
+        busy, alone = self._step_cycles(choices)
+        storing = rows * columns * profile.stage.array.dtype.itemsize / costs.stored_bytes
+        busy, alone = steps * busy + storing, steps * alone + storing + costs.group_start
+        by_memory = (can.local_bytes + 2048) // (self._local_bytes(choices) * int(choices["buffers"]) + 1024)
+        together = max(min(by_memory, costs.registers // (self._registers(choices) * teams * WGMMA.items)), 1)
+        rounds, rest = divmod(math.ceil(groups / profile.target.compute_units), together)
+        cycles = rounds * _longest(together * busy, alone) + (rest and _longest(rest * busy, alone))
         return profile.beside_memory(cycles / costs.cycles_per_second)
+
+    @cached_property
+    def _share_of_taps(self) -> float:
+        return share_of_taps(self.profile.stage) or 1
 
     def _split(self, recipe: Recipe, side: Side, tile: str, choices: Choices) -> dict[str, str]:
         if side is self.sides[0]:
@@ -133,11 +159,6 @@ class GroupTiles(TensorTiles):
 
     def _layout(self, side: Side, loops: list[str], depths: list[str]) -> tuple[list[str], int]:
         return [*loops, *depths], 0
-
-    def _unrolls_steps(self, choices: Choices) -> bool:
-        """The taps of each element are then known when compiling."""
-        is_short = size_of(self.profile.reducing) <= _UNROLLED_TERMS and all(x.fixed for x in self.profile.reducing)
-        return bool(choices.get("fuse_taps")) and choices["buffers"] == 1 and is_short
 
     def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:
         recipe.unroll(registers)

@@ -116,7 +116,10 @@ def _reduction(profile: Profile, columns: bool) -> Sketch:
 
     # Loads are slow unless neighbouring items read neighbouring elements.
     strides = [profile.stride(read, (profile.spatial if columns else profile.reducing)[-1]) for read in stage.reads]
-    per_term = sum(6 if stride == 1 else 36 for stride in strides if stride != 0) + 40 * default["across"] / length
+    per_term = (
+        sum((10 if columns else 6) if stride == 1 else 36 for stride in strides if stride != 0)
+        + 40 * default["across"] / length
+    )
     per_term += 20 * (len(profile.merged(profile.reducing)) - 1)  # taking the fused loop apart
     cost = profile.seconds(1 + per_term, rows * default["across"] * default["parts"])
     return Sketch("columns" if columns else "rows", space, default, cost, directives)

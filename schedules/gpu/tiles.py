@@ -170,9 +170,6 @@ class Tiles:
         tiles = math.ceil(size_of(side.dims) / int(choices[f"{side.name}s"]))
         return math.gcd(tiles, _BAND) if all(dim.fixed for dim in side.dims) else 1
 
-    def _unrolls_steps(self, choices: Choices) -> bool:
-        return False
-
     def _finish(self, recipe: Recipe, step: str, depths: list[str], registers: list[str]) -> None:
         recipe.unroll([*depths, *registers[:-1]] if self.profile.target.is_gpu else registers[:-1])
         recipe.vectorize(registers[-1:])
@@ -205,7 +202,6 @@ class Tiles:
         recipe.reorder([*groups, *items, *outer, step, *depths, *registers])
         recipe.bind(groups, "group")
         recipe.bind(items, "item")
-        recipe.unroll([step] * self._unrolls_steps(choices))
         self._finish(recipe, step, depths, registers)
         for side, own in zip(self.sides, loops, strict=True):
             layout, pad = self._layout(side, list(own.values()), depths)

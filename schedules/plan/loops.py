@@ -76,7 +76,7 @@ def why_not_atomic(stage: Stage, target: Target) -> str | None:
     if len(stage.arrays) > 1 or operation not in ("add", "maximum", "minimum"):
         return "only a scatter that adds, or keeps the greatest or the least, can be atomic"
     is_wide = target.can.wide_atomics and dtype.itemsize == 8 and (operation == "add" or is_integer(dtype))
-    return None if dtype.itemsize == 4 or is_wide else f"{target.name} cannot update a {dtype} atomically like that"
+    return None if dtype.itemsize == 4 or is_wide else f"{target.name} has no such atomic update for {dtype}"
 
 
 @dataclass

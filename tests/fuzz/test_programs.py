@@ -49,6 +49,17 @@ def test_random_programs(name, count, request):
     agrees_with_the_evaluator()
 
 
+@pytest.mark.parametrize("count", [3, pytest.param(25, marks=pytest.mark.slow)])
+def test_random_products_and_attention(opencl, count):
+    right = 0
+    for number in range(count):
+        draws = Random(number)
+        with contextlib.suppress(Invalid):
+            check(draw_schedule(draws, draw_op(draws, "opencl", products=True), products=True))
+            right += 1
+    assert right > count / 2
+
+
 @pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_random_windows_through_winograd(count):
     used = set()

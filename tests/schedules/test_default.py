@@ -8,8 +8,10 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.codegen import pipeline
 from tilewright.compiler import compile_program, tunable
 from tilewright.declare import program_of
+from tilewright.dsl.errors import ScheduleError, blame
 from tilewright.runtime.kernel import artifact_of
 from tilewright.runtime.target_names import resolve_target
 
@@ -104,3 +106,21 @@ def test_a_deep_planar_window_reads_a_channel_last_copy():
     kernel = tw.compile(ops.deconv2d, x, tw.const(w), stride=2, padding=1)
     assert re.search(r'pack = "x".*last = 1', kernel.source("schedule"))
     np.testing.assert_allclose(kernel(x), ops.deconv2d.reference(x, w, stride=2, padding=1), atol=1e-4)
+
+
+def test_a_default_that_a_later_pass_refuses_gives_way_to_the_next_sketch(opencl, monkeypatch):
+    def refusing_local_memory(nest, plan, *rest):
+        with blame(plan.stage.name):
+            if plan.shares:
+                raise ScheduleError("no room")
+        return nest
+
+    a, b = normal(64, 64), normal(64, 64)
+    program, target = program_of(ops.matmul, a, b), resolve_target("opencl")
+    (first, *_) = tunable(program, target)[0][1]
+    monkeypatch.setattr(pipeline, "cooperate", refusing_local_memory)
+    with pytest.raises(tw.Error, match="no room"):  # what was asked for is never replaced
+        compile_program(program, target, first.directives(first.default), "test", cache=False)
+    kernel = compile_program(program, target, {}, "default", cache=False)
+    assert "share" not in kernel.source("schedule") and "bind" in kernel.source("schedule") and kernel.source("ir")
+    np.testing.assert_allclose(kernel(a, b), a @ b, atol=1e-4)

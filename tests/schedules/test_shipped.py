@@ -6,19 +6,18 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.codegen.gpu.devices import H200
 from tests.support import ROOT
 from tilewright import compiler, ops
 from tilewright.cli.parsing import parse_tensor
 from tilewright.codegen.pipeline import Work, print_ir
 from tilewright.declare import program_of
 from tilewright.runtime.target_names import resolve_target
-from tilewright.runtime.targets import OpenClTarget
 from tilewright.schedules import lookup
 from tilewright.schedules.file import read_schedules
 from tilewright.schedules.replay import first_that_fits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # an entry that is dropped gives one
-H200 = OpenClTarget("opencl:H200", "sm_90", "H200", "580", True, 132, 1024, 49152, 2**35, True, (32768, 32768), 90)
 ENTRIES = [entry for path in sorted((ROOT / "schedules").glob("*.toml")) for entry in read_schedules(path)]
 
 

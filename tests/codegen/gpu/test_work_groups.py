@@ -1,6 +1,5 @@
 """Work-group directives and the OpenCL default scheduler, on whatever OpenCL device there is."""
 
-import dataclasses
 import os
 import random
 import re
@@ -14,32 +13,14 @@ import pytest
 import tilewright as tw
 from benchmarks.gpu import layers as gpu
 from benchmarks.workloads import listed_rows
+from tests.codegen.gpu.devices import compile_for, device, small_gpu, values
 from tests.running import assert_close
 from tests.support import ROOT, need
 from tilewright import compiler, ops
 from tilewright.declare import program_of
-from tilewright.runtime.target_names import resolve_target
 from tilewright.schedules import lookup
 
 pytestmark = pytest.mark.usefixtures("opencl")
-
-
-def device(**changes):
-    return dataclasses.replace(resolve_target("opencl"), **changes)
-
-
-def small_gpu(**changes):
-    """The device at hand, scheduled for as if it were a phone's GPU."""
-    limits = {"is_gpu": True, "compute_units": 1, "max_group_size": 128, "local_bytes": 16384, "nvidia_capability": 0}
-    return device(**limits | changes)
-
-
-def values(*shape, dtype="float32"):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-
-
-def compile_for(target, op, *tensors, schedule=None, precision="exact", **attributes):
-    return compiler.compile_traced(program_of(op, *tensors, **attributes), target, schedule, precision)
 
 
 def tiled(tail="guard", **sharing):
@@ -63,6 +44,12 @@ def test_shared_tiles_cover_ragged_edges(tail, double):
     assert_close(kernel(a, b), a @ b)
     assert "__local" in kernel.source("opencl")
     assert kernel.source("opencl").count("barrier(") == (1 if double else 2)
+
+
+@pytest.mark.parametrize(("buffers", "depth"), [(3, 100), (5, 20)])
+def test_copies_run_several_steps_ahead(buffers, depth):
+    a, b = values(21, depth), values(depth, 18)
+    assert_close(tw.compile(ops.matmul, a, b, target="opencl", schedule=tiled("pad", buffers=buffers))(a, b), a @ b)
 
 
 def test_one_shared_kernel_serves_symbolic_sizes():
@@ -211,6 +198,7 @@ def test_a_tensor_core_schedule_runs_on_any_device(dtype, precision, constant):
         (tiled(), {"local_bytes": 1024}, "bytes of local memory"),
         (tiled().share("c", "step"), {}, "reads no tensor 'c'"),
         (tiled().share("a", "depth"), {}, "already shared"),
+        (tiled(buffers=17), {}, "from 1 to 16 buffers"),
         (tiled(layout=["i0"]), {}, "the layout names"),
         (tiled("pad").tensor_cores("step"), {}, 'precision="tf32"'),
         (tiled("pad").tensor_cores("depth"), {}, "share both operands"),
@@ -258,7 +246,9 @@ def under_oclgrind(statements, tmp_path):
     [
         "test_shared_tiles_cover_ragged_edges('guard', False); test_shared_tiles_cover_ragged_edges('pad', True)\n"
         "test_a_work_group_reduces_together(100); test_a_row_is_reduced_and_written_by_one_kernel(ops.softmax)\n"
-        "check_sketches('deconv', small_gpu(), 0)",
+        "check_sketches('deconv', small_gpu(), 0); test_copies_run_several_steps_ahead(3, 100)\n"
+        "from tests.codegen.gpu.test_chains import test_plain_attention_is_one_kernel_that_stores_no_scores as chain\n"
+        "chain('causal', False)",
         pytest.param("for layer in LAYERS: check_sketches(layer, small_gpu(), 1)", marks=pytest.mark.slow),
     ],
     ids=["staged", "every sketch"],
