@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import tilewright as tw
 from benchmarks import report
-from benchmarks.gpu import timing
+from benchmarks.gpu import host, timing
 from benchmarks.models import networks
 from benchmarks.tasks.tensor import attention as plain_attention
 
@@ -122,6 +122,10 @@ def main(arguments: argparse.Namespace) -> int:
         with report.going_on(name, results["failed"]):
             results["rows"].append(result := measure(name, 3 if arguments.quick else 5))
             print(report.line([name, *timing.time_cells(result), f"{result['error']:.0e}"], _COLUMNS), flush=True)
+    results["host"] = host.measure()
+    print(
+        "\nHost time of a call:", *[f"{name:36}{each * 1e6:6.1f}" for name, each in results["host"].items()], sep="\n"
+    )
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     return 1 if results["failed"] else 0

@@ -177,19 +177,24 @@ class PlainProducts:
         self.start: Nest = (*[Declare(table.array) for table in tables], queries, Wait((queries,)))
 
     def _product(self, left: _Table, right: _Table, terms: int, loops: Sequence[Loop], totals: Read) -> Nest:
-        E = __import__("os").environ
-        unrolled = math.gcd(terms, 4 if "TWX_U4" in E else 32 if "TWX_U32" in E else _UNROLLED_TERMS)
+        unrolled = math.gcd(terms, _UNROLLED_TERMS)
         steps = [counting("terms", terms // unrolled, "serial"), counting("term", unrolled)]
-        term = flat_index(steps)
-        order = [*loops, *self._of.rows] if "TWX_SWAP" in E else [*self._of.rows, *loops]
-        f = (right.at(term), left.at(term)) if "TWX_COMM" in E else (left.at(term), right.at(term))
-        if "TWX_SNAKE" in E:
-            a, b = points_of(self._of.rows), points_of(loops)
-            pts = [r | c for n, r in enumerate(a) for c in b[:: -1 if n % 2 else 1]]
-            return in_loops(
-                steps, tuple(x for p in pts for x in add_up((), at_point(totals, p), substitute(call("mul", *f), p)))
-            )
-        return add_up([*steps, *order], totals, call("mul", *f))
+        term, along = flat_index(steps), points_of(loops)
+        # To and fro, so that each multiply-add has an operand of the one before, which needs no register port.
+        points = [row | x for n, row in enumerate(points_of(self._of.rows)) for x in along[:: -1 if n % 2 else 1]]
+        if "TWX_PRE" in __import__("os").environ:
+            a, b = registers("left", self._of.rows), registers("right", loops)
+
+            def load(t):
+                return (*assign(self._of.rows, a, left.at(t)), *assign(loops, b, right.at(t)))
+
+            body = [
+                x for p in points for x in add_up((), at_point(totals, p), call("mul", at_point(a, p), at_point(b, p)))
+            ]
+            return (*declare(a, b), *load(ZERO), *in_loops(steps, (*body, *load((term + 1) % terms))))
+        product = call("mul", left.at(term), right.at(term))
+        updates = [x for at in points for x in add_up((), at_point(totals, at), substitute(product, at))]
+        return in_loops(steps, tuple(updates))
 
     def first(self, dots: Read) -> Nest:
         own = [self._of.own_keys]

@@ -121,7 +121,7 @@ class _Sharing:
         for array, share in shares:
             with blame(plan.stage.name, share.where):
                 self._check(plan, array, share)
-                for operand in [each for each in loop_operands(plan.stage, array) if each in used]:
+                for operand in [each for each in loop_operands(plan.stage, array, loaded=True) if each in used]:
                     value = guarded_operand(self.product.stored(operand) if self.product else operand)
                     self.tiles[operand] = lay_out(value, share, self.items + inner, plan.loops, self.ring.reading)
                     if self.product and operand in self.lines:

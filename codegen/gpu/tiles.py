@@ -95,11 +95,11 @@ def lay_out(value: Expr, share: Share, moving: Sequence[Loop], loops: Loops, slo
 
 
 def _offset(read: Read, facts: Facts) -> Index:
+    """A loaded index counts as one that moves with the loops that choose it."""
     array = read.array
+    at = [x if isinstance(x, Index) else sum((var.index for var in x.variables), ZERO) for x in read.indices]
     strides = array.strides if isinstance(array, Packed) and array.strides else dense_strides(array.shape)
-    return simplify_index(
-        sum((index * stride for index, stride in zip(read.static or (), strides, strict=True)), ZERO), facts
-    )
+    return simplify_index(sum((index * stride for index, stride in zip(at, strides, strict=True)), ZERO), facts)
 
 
 def source_address(value: Expr, facts: Facts) -> Index:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.codegen import ir
+from tilewright.codegen.gpu.together import meets
 from tilewright.codegen.gpu.widen import widen_accesses
 from tilewright.codegen.in_place import find_in_place
 from tilewright.codegen.lower.checks import Failure
@@ -15,7 +16,8 @@ from tilewright.codegen.lower.indices import Speller
 from tilewright.codegen.lower.reach import Reach
 from tilewright.codegen.lower.storage import Memory
 from tilewright.codegen.lower.vectorise import Vectoriser
-from tilewright.codegen.nest import Nest, arrays_in
+from tilewright.codegen.nest import Nest, arrays_in, guarded
+from tilewright.dsl.conditions import all_of, non_negative
 from tilewright.dsl.errors import blame
 from tilewright.dsl.expr import Array
 from tilewright.dsl.index import ZERO, Atom, Index, Var, product
@@ -65,6 +67,7 @@ def lower_nests(
     models: dict[object, tuple[list[ir.Step], list[Array]]] = {}
     steps: list[list[ir.Step]] = []
     for position, (plan, nest, used) in enumerate(zip(plans, nests, arrays, strict=True)):
+        nest = _unless_empty(plan, nest) if can.work_groups else nest
         key = shape_of((used, nest, _launch(plan) if can.work_groups else None), graph)
         if key not in models:
             models[key] = versions(plan, nest), used
@@ -93,6 +96,11 @@ def lower_nests(
         *((placed(1), reach.bounds) if reach and reach.admitted else ((), ())),
     )
     return Lowered(module, tuple(memory.constants), tuple(vectoriser.failures))
+
+
+def _unless_empty(plan: Plan, nest: Nest) -> Nest:
+    """Each work-item divides by symbolic extents to find its point. That takes less once they are known positive."""
+    return nest if meets(nest) else guarded(all_of(non_negative(x - 1) for x in plan.loops.fused_extents), nest)
 
 
 def _launch(plan: Plan) -> tuple[Index, int]:

@@ -15,7 +15,7 @@ from tilewright.schedules.gpu.parts import in_parts
 from tilewright.schedules.gpu.points import point_sketches, single_points
 from tilewright.schedules.gpu.profile import Profile
 from tilewright.schedules.gpu.rows import row_sketches
-from tilewright.schedules.gpu.scan import scan_sketch, stepwise_sketch
+from tilewright.schedules.gpu.scan import is_quicker_stored, scan_sketch, stepwise_sketch
 from tilewright.schedules.gpu.scatter import atomic_sketch
 from tilewright.schedules.gpu.sides import sides_of
 from tilewright.schedules.gpu.tiles import TensorTiles, Tiles
@@ -60,7 +60,7 @@ def sketches(stage: Stage, graph: Graph, target: OpenClTarget) -> list[Sketch]:
     stepwise = stepwise_sketch(profile)
     if stepwise is None:
         return found
-    return [*found, stepwise] if is_worth_storing(profile) else [stepwise, *found]
+    return [*found, stepwise] if is_worth_storing(profile) or is_quicker_stored(profile) else [stepwise, *found]
 
 
 def plain_loops(stage: Stage, graph: Graph, target: OpenClTarget, inside_another: bool) -> tuple[Directive, ...]:

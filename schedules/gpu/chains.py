@@ -51,7 +51,7 @@ def _shape(profile: Profile) -> _Shape | None:
         return None
 
     def guessed(dim: Dim) -> Dim:
-        is_known = all(var.name in profile.typical for var in dim.axes[0].extent.variables)
+        is_known = all(var.name in profile.graph.typical for var in dim.axes[0].extent.variables)
         return dim if is_known else Dim(dim.axes, _LONG)
 
     longest = max(reversed(rows), key=lambda dim: guessed(dim).size)

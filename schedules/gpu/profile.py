@@ -5,25 +5,37 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from tilewright.dsl.expr import OPEN
 from tilewright.dsl.stages import Graph, Stage
-from tilewright.dsl.work import operations
+from tilewright.dsl.work import ASSUMED_SIZE, operations, points
 from tilewright.runtime.targets import OpenClTarget
 from tilewright.schedules.patterns import Dim, Pattern, size_of
 from tilewright.schedules.recipe import Recipe
 
 WARP = 32
+_LARGE_STAGE = 2**20  # points and terms
 
 
 class Profile(Pattern):
     def __init__(self, stage: Stage, graph: Graph, target: OpenClTarget) -> None:
         super().__init__(stage, graph)
         self.target, self.costs = target, target.costs
+        if target.is_gpu and not self.analysis.factors:
+            self.typical = self._large_sizes() | self.typical
         self.busy_items = target.compute_units * self.costs.busy_items  # enough to occupy the device
         self._read_bytes = sum(map(self.bytes, stage.producers))
         self._written_bytes = self.bytes(stage.array)
         self._final_operations = operations(*stage.expressions) - (
             operations(stage.reduction) if stage.reduction else 0
         )
+
+    def _large_sizes(self) -> dict[str, int]:
+        """Sizes that would keep the device busy. With smaller ones, a call takes about a launch in any schedule."""
+        axes = [axis for axis in self.stage.axes + self.stage.reduce_axes if axis.extent is not OPEN]
+        guessed = [{var.name for var in axis.extent.variables} - self.typical.keys() for axis in axes]
+        known = points([axis for axis, sizes in zip(axes, guessed, strict=True) if not sizes], self.typical)
+        each = (_LARGE_STAGE / max(known, 1)) ** (1 / max(sum(map(bool, guessed)), 1))
+        return {name: max(round(each), ASSUMED_SIZE) for sizes in guessed for name in sizes}
 
     def seconds(self, instructions_per_term: float, items: float, sector_visits: float = 1) -> float:
         """Each further store that touches the same 32-byte sector costs about a third of writing it."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from tilewright.dsl.analysis import Role
+from tilewright.dsl.analysis import Role, has_fixed_sizes
 from tilewright.dsl.expr import can_fail
 from tilewright.dsl.stages import Scan
 from tilewright.dsl.work import operations
@@ -21,6 +21,7 @@ from tilewright.schedules.stepwise import stepwise_scan
 
 _SHORTEST_PART = 64  # steps
 _STATE_SHARE = 0.5  # of local memory
+_SMALL_SCAN = 64 << 20  # bytes
 
 
 def _spread(recipe: Recipe, dims: list[Dim], items: int) -> list[str]:
@@ -69,6 +70,16 @@ def scan_sketch(profile: Profile, alone: bool) -> Sketch:
         return {stage.name: recipe.finish()}
 
     return Sketch("scan", space, default, profile.seconds(4, size_of(points + coupled)), directives)
+
+
+def is_quicker_stored(profile: Profile) -> bool:
+    """A few items that walk the steps wait for memory at each. Stored, the scan has an item for every cell."""
+    found = stepwise_scan(profile)
+    if found is None or not profile.target.is_gpu or not has_fixed_sizes(found.scan):
+        return False
+    return (
+        size_of(found.blocked) < profile.busy_items // 4 and sum(map(profile.bytes, found.scan.arrays)) <= _SMALL_SCAN
+    )
 
 
 def stepwise_sketch(profile: Profile) -> Sketch | None:

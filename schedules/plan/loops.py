@@ -90,6 +90,7 @@ class Loops:
     guards: list[Guard] = field(default_factory=list)
     across: Loop | None = None  # the work-item loop whose iterations each add up a part of the terms
     atomic: bool = False
+    fused_extents: tuple[Index, ...] = ()  # symbolic ones; if any is zero, the stage has no points
 
     @classmethod
     def of(cls, stage: Stage, facts: Facts, window: dict[Var, tuple[Index, Index]]) -> Loops:
@@ -210,6 +211,8 @@ class Loops:
             raise ScheduleError(f"cannot fuse {' and '.join(fuse.loops)}: an extent depends on data")
         if parts[0].reduces:
             self._check_order([loop for loop in self.order if loop.reduces and loop not in parts[1:]], parts)
+        else:
+            self.fused_extents += tuple(loop.extent for loop in parts if loop.extent.terms)
         var = fresh_var(fuse.into or "_".join(fuse.loops))
         values: dict[Var, Index] = {}
         remaining = var.index

@@ -1,12 +1,15 @@
-/* The first OpenCL device, a context and a queue. */
+/* The first GPU or else the first OpenCL device, a context and a queue. */
 static cl_device_id device;
 static cl_context context;
 static cl_command_queue queue;
 
 static void open_queue(void) {
-    cl_platform_id platform;
-    CHECK(clGetPlatformIDs(1, &platform, NULL) == CL_SUCCESS);
-    CHECK(clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &device, NULL) == CL_SUCCESS);
+    cl_platform_id platforms[16];
+    cl_uint count = 0;
+    CHECK(clGetPlatformIDs(16, platforms, &count) == CL_SUCCESS);
+    for (cl_uint n = 0; n < count && n < 16 && !device; n++)
+        if (clGetDeviceIDs(platforms[n], CL_DEVICE_TYPE_GPU, 1, &device, NULL) != CL_SUCCESS) device = NULL;
+    if (!device) CHECK(clGetDeviceIDs(platforms[0], CL_DEVICE_TYPE_ALL, 1, &device, NULL) == CL_SUCCESS);
     context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
     queue = clCreateCommandQueue(context, device, 0, NULL);
     CHECK(queue);

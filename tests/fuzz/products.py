@@ -32,12 +32,13 @@ def _matrix_product(random, sizes, dtype):
     for name, line, extent in ("a", "i", rows), ("b", "j", columns):
         axes = [(line, extent), ("k", depth)][:: pick([1, -1])]
         axes = [("n", batch), *axes] if random.randrange(2) else axes
-        factors.append(pick(OPERANDS).format(f"{name}[{', '.join(dict(axes))}]") + ".astype('float32')")
+        at = [f"at[{x} % 9] % {n}" if isinstance(n, int) and not random.randrange(20) else x for x, n in axes]
+        factors.append(pick(OPERANDS).format(f"{name}[{', '.join(at)}]") + ".astype('float32')")
         tensors.append((tuple(dict(axes).values()), dtype, name == constant))
     result = pick(RESULTS).format(f"tw.sum(lambda k: {' * '.join(factors)}, {_spelled(depth)})")
     return (
-        f"def fuzzed(a, b):\n    return tw.compute(({_spelled(batch, rows, columns)}), lambda n, i, j: {result})\n",
-        tensors,
+        f"def fuzzed(a, b, at):\n    return tw.compute(({_spelled(batch, rows, columns)}), lambda n, i, j: {result})\n",
+        [*tensors, ((9,), "int32", False)],
     )
 
 

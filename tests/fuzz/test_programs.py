@@ -311,7 +311,7 @@ def test_nvidia_cannot_see_where_a_branching_loop_starts(opencl, length, is_hidd
         return tw.compute((9,), lambda i: tw.sum(lambda r: tw.where(r == i, x.get((i - 1,), 0), 0), y.shape[0]))"""
     case = Case(source, [((7,), "float32", False), ((length,), "float32", False)], {"n": 11}, target="opencl")
     program, inputs = traced(case)
-    kernel = compile_program(program, replace(case.hardware, nvidia_capability=90), {}, "test")
+    kernel = compile_program(program, replace(case.hardware, nvidia_capability=75), {}, "test")
     assert bool(re.search(r"for \([^;]*get_global_offset", kernel.source("opencl"))) == is_hidden
     assert kernel(*inputs).tolist() == pytest.approx([0, *inputs[0], 0], nan_ok=True)
 

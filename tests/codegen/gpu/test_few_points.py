@@ -1,5 +1,7 @@
 """Stages with too few independent points to fill a GPU: thin products, sums down columns, and scatters that meet."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -99,3 +101,26 @@ def test_refusals(schedule, dtype, combine, message):
     specs = tw.spec((9,), "int32"), tw.spec((9,), dtype)
     with pytest.raises(tw.Error, match=message):
         compile_for(small_gpu(), gathered, *specs, bins=4, combine=combine, schedule=schedule)
+
+
+@tw.op
+def scanned_and_summed(x, c):
+    h = tw.scan(x.shape, lambda prev, t, i, k: 0.5 * prev[i, k] + x[t, i, k], axis=0)
+    return tw.compute(x.shape[:2], lambda t, i: tw.sum(lambda k: h[t, i, k] * c[t, k], x.shape[2]))
+
+
+@pytest.mark.parametrize(
+    ("steps", "width", "is_stored"), [(1024, 512, True), (16, 65536, False), (65536, 512, False), ("L", 512, False)]
+)
+def test_a_narrow_scan_is_stored_only_if_it_is_known_to_be_small(steps, width, is_stored):
+    sketch = default_sketch(scanned_and_summed, tw.spec((steps, width, 16)), tw.spec((steps, 16)))
+    assert (sketch != "stepwise") == is_stored
+
+
+@pytest.mark.parametrize("length", [0, 5, 3001])
+def test_a_scan_of_unknown_length_is_taken_in_parts(length):
+    running = tw.op(lambda x: tw.scan(x.shape, lambda prev, b, i: prev[b] + x[b, i], axis=1))
+    target, x = dataclasses.replace(gpu(), compute_units=132), np.arange(3 * length, dtype="int32").reshape(3, length)
+    kernel = compile_for(target, running, tw.spec(("B", "L"), x.dtype))
+    assert "split_reduction" in kernel.source("schedule")
+    np.testing.assert_array_equal(kernel(x), x.cumsum(1))

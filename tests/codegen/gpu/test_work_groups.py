@@ -13,7 +13,14 @@ import pytest
 import tilewright as tw
 from benchmarks.gpu import layers as gpu
 from benchmarks.workloads import listed_rows
-from tests.codegen.gpu.devices import compile_for, device, small_gpu, values
+from tests.codegen.gpu.devices import (
+    assert_right,
+    compile_for,
+    device,
+    small_gpu,
+    values,
+    with_sketch,
+)
 from tests.running import assert_close
 from tests.support import ROOT, need
 from tilewright import compiler, ops
@@ -279,3 +286,17 @@ def test_default_schedules_leave_tensor_cores_to_real_matrix_products(opencl):
         program = program_of(op, *[tw.spec(shape, "float16") for shape in shapes])
         ((_, sketches),) = compiler.tunable(program, card)
         assert "tensor_cores" not in [sketch.name for sketch in sketches]
+
+
+def test_an_operand_that_data_choose_is_shared_too():
+    @tw.op
+    def experts(x, w, chosen):
+        return tw.compute((2, 40, 24), lambda t, i, o: tw.sum(lambda k: x[t, i, k] * w[chosen[t], k, o], 50))
+
+    inputs = [values(2, 40, 50), values(3, 50, 24), np.int32([2, 0])]
+    program = program_of(experts, *inputs)
+    kernel = with_sketch(small_gpu(), program, "tiles")
+    assert "w_tile" in kernel.source("opencl")
+    assert_right(kernel, program, inputs)
+    with pytest.raises(tw.Error, match="1000000"):
+        kernel(*inputs[:2], np.int32([2, 1000000]))

@@ -71,3 +71,13 @@ def test_a_card_takes_more_than_2_to_the_31_elements(cuda):
     for shape in (20_000, 20_001), (50_000, 50_001):
         x = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
         assert torch.equal(kernel(x), x.flip(0).T)
+
+
+def test_finding_a_point_takes_one_plain_division_and_no_checks():
+    pairs = tw.op(lambda x: tw.compute((x.shape[0], x.shape[1] - 1), lambda i, j: x[i, j] + x[i, j + 1]))
+    spread = tw.Schedule().fuse("i", "j").split("i_j", 8).bind("i_j_outer", "group").bind("i_j_inner", "item")
+    kernel = tw.compile(pairs, tw.spec(("H", "W")), target="opencl", schedule=spread)
+    assert "?" not in kernel.source("opencl")
+    for shape in (3, 1), (0, 4), (5, 7):
+        x = np.arange(np.prod(shape), dtype="float32").reshape(shape)
+        np.testing.assert_array_equal(kernel(x), x[:, :-1] + x[:, 1:])
