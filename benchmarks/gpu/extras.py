@@ -99,8 +99,7 @@ def _contenders(name: str) -> tuple[Case, dict[str, timing.Run]]:
 
 
 def _warm_caches(name: str) -> None:
-    kind = name.rpartition(" ")[2]
-    CASES[name](kind)
+    _contenders(name)
     torch.cuda.empty_cache()
 
 

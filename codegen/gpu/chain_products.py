@@ -182,16 +182,6 @@ class PlainProducts:
         term, along = flat_index(steps), points_of(loops)
         # To and fro, so that each multiply-add has an operand of the one before, which needs no register port.
         points = [row | x for n, row in enumerate(points_of(self._of.rows)) for x in along[:: -1 if n % 2 else 1]]
-        if "TWX_PRE" in __import__("os").environ:
-            a, b = registers("left", self._of.rows), registers("right", loops)
-
-            def load(t):
-                return (*assign(self._of.rows, a, left.at(t)), *assign(loops, b, right.at(t)))
-
-            body = [
-                x for p in points for x in add_up((), at_point(totals, p), call("mul", at_point(a, p), at_point(b, p)))
-            ]
-            return (*declare(a, b), *load(ZERO), *in_loops(steps, (*body, *load((term + 1) % terms))))
         product = call("mul", left.at(term), right.at(term))
         updates = [x for at in points for x in add_up((), at_point(totals, at), substitute(product, at))]
         return in_loops(steps, tuple(updates))

@@ -76,13 +76,14 @@ class Ring:
         is_due = call("ne", call("and", Read(copied, ()), const(1 << lag - 1, INT32)), const(0, INT32))
         late = When(is_due, (self._at(self._read, Read(turn, ()), -lag, compute),))
 
-        def iteration(copies: tuple[AsyncCopy, ...]) -> Nest:
+        def iteration(is_new: bool) -> Nest:
+            copies = steps.copies if is_new else ()
             ages = [(kept[var][age], Read(kept[var][age - 1], ())) for var in kept for age in range(lag - 1, 0, -1)]
-            news = [(kept[var][0], cast(var.index, kept[var][0].dtype)) for var in kept if copies]
-            moved = call("or", call("shl", Read(copied, ()), one), const(bool(copies), INT32))
+            news = [(kept[var][0], cast(var.index, kept[var][0].dtype)) for var in kept if is_new]
+            moved = call("or", call("shl", Read(copied, ()), one), const(is_new, INT32))
             # Products that run beside the items are started first, so that the copying hides behind them.
             work: Nest = (late, *copies, steps.settle) if steps.settle else (*copies, late)
-            wait = Wait(steps.copies if copies else tuple(each for each in steps.copies if each.fetch), lag - 1)
+            wait = Wait(copies if is_new else tuple(each for each in steps.copies if each.fetch), lag - 1)
             return (
                 self._at(self._filled, Read(turn, ()), 0, (*work, wait)),
                 *[Assign(array, (), value) for array, value in [*ages, *news]],
@@ -95,8 +96,8 @@ class Ring:
         state = [turn, copied, *[array for arrays in kept.values() for array in arrays]]
         before: Nest = (*map(Declare, state), *[Assign(array, (), const(0, array.dtype)) for array in state])
         draining = Loop(fresh_var("draining"), as_index(lag), Role.TERM, ())
-        after = in_loops([draining], iteration(())) if lag > 1 else (late,)
-        return before, iteration(steps.copies), (*after, *steps.settled)
+        after = in_loops([draining], iteration(False)) if lag > 1 else (late,)
+        return before, iteration(True), (*after, *steps.settled)
 
     def _turned(self, turn: Expr, by: int) -> Expr:
         moved = call("add", turn, const(by % self.buffers, INT32))

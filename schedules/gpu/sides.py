@@ -48,4 +48,5 @@ def sides_of(profile: Profile) -> tuple[Side, Side] | None:
 def _is_packed(profile: Profile, factor: Expr, read: Read) -> bool:
     used = [dim for dim in profile.spatial if dim.var in read.variables] + profile.reducing
     fixed = all(dim.fixed for dim in used) and not any(var.is_size for var in factor.variables)
+    fixed = fixed and read.static is not None
     return isinstance(read.array, Constant) and fixed and size_of(used) <= 4 * read.array.data.size

@@ -300,3 +300,10 @@ def test_an_operand_that_data_choose_is_shared_too():
     assert_right(kernel, program, inputs)
     with pytest.raises(tw.Error, match="1000000"):
         kernel(*inputs[:2], np.int32([2, 1000000]))
+
+
+@pytest.mark.parametrize("buffers", [1, 2, 3])
+def test_sharing_what_only_the_epilogue_reads_loses_no_terms(buffers):
+    shifted = tw.op(lambda x, y: tw.compute((4,), lambda i: tw.sum(lambda r: x[i, r], 6) + y[i]))
+    schedule, x, y = tw.Schedule().bind("i", "item").share("y", at="r", buffers=buffers), values(4, 6), values(4)
+    assert_close(compile_for(device(), shifted, x, y, schedule=schedule)(x, y), x.sum(1) + y)

@@ -24,6 +24,9 @@ def no_driver_yet():
 def fake(opencl, no_driver_yet, monkeypatch):
     from tests.runtime.cuda.fake_driver import FakeDriver
 
+    if target_names.resolve_target("opencl").is_gpu:
+        pytest.skip("the stand-in needs an OpenCL device that works in the host's memory")
+
     def with_source_as_ptx(artifact):
         return replace(artifact, code=CudaCode(**vars(artifact.code), ptx=artifact.code.source))
 
