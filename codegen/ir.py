@@ -16,7 +16,7 @@ as uint8. After `legalise`, a `Call` is one of:
     exp expm1 log log1p tanh erf erfc sin cos atan2 rsqrt pow fmod    only those that the target's own library serves
     mma                    NVIDIA's mma.sync on a warp's fragments: 4 lanes of totals, then those of both operands
     exchange               a float32 of the item whose number in the warp differs in the bits of the second operand
-    peak quick_exp         on NVIDIA's cards: `maximum` with either zero for a tie; exp to a few ulp, without denormals
+    peak quick_exp2        on NVIDIA's cards: `maximum` with either zero for a tie; 2**x to 2 ulp, without denormals
     dot_u8s8 ...           int32 totals plus the dot product of two words: those of `dsl.dots` that the target has
     widen_s8 widen_u8      the two lowest bytes of an int32 as its two halves, on a CPU
     scale                  a * 2**b, for 16 lanes of float32 on AVX-512

@@ -42,7 +42,6 @@ class Legaliser:
         # Without F16C, LLVM calls helpers that neither the JIT nor every C library has.
         self._converts_half = not self._cpu or "f16c" in self._cpu.features or self._cpu.triple.startswith("aarch64")
         self._dots = target.can.dot_products
-        self._has_quick_exp = target.can.quick_exp
         self._done: dict[Expr, Expr] = {}
 
     def __call__(self, value: Expr) -> Expr:
@@ -73,9 +72,8 @@ class Legaliser:
 
     def _call(self, op: str, *args: Expr) -> Expr:
         dtype = args[0].dtype
-        if op == "peak":
+        if op in ("peak", "quick_exp2"):
             return Call(op, args)
-        op = "exp" if op == "quick_exp" and not self._has_quick_exp else op
         if is_narrow_float(dtype):
             if op == "fma":
                 return self._call("add", self._call("mul", *args[:2]), args[2])

@@ -12,14 +12,30 @@ from typing import NamedTuple
 
 from tilewright.dsl.analysis import factors_in, narrowed, narrowest_float, summed_factors
 from tilewright.dsl.conditions import TRUE
-from tilewright.dsl.dtypes import FLOAT32, DType, is_narrow_float
-from tilewright.dsl.expr import OPEN, Reduce, Reducer, call, can_fail, cast, const, reads, reductions, select, walk
+from tilewright.dsl.dtypes import FLOAT32, DType, is_float, is_narrow_float
+from tilewright.dsl.expr import (
+    OPEN,
+    Call,
+    Cast,
+    Reduce,
+    Reducer,
+    call,
+    can_fail,
+    cast,
+    const,
+    constant_value,
+    reads,
+    reductions,
+    select,
+    walk,
+)
 from tilewright.dsl.limits import MOST_ROUNDINGS
 from tilewright.dsl.nodes import Expr
 from tilewright.dsl.reducers import slots
 
 ZERO, LOWEST = const(0, FLOAT32), const(-math.inf, FLOAT32)
 _MOST_FEATURES = 256
+_LEAST_SCALE = 2.0**-20  # so that a difference which overflows has a weight of 0 either way
 
 
 def shift_for(peak: Expr) -> Expr:
@@ -54,6 +70,16 @@ class Chain(NamedTuple):
     value: Expr
     others: tuple[Expr, ...]
     rounding: DType | None
+
+    @property
+    def scaled(self) -> tuple[Expr, float]:
+        """`weight` as a product. A score's constant factor can wait until the peak has been subtracted."""
+        score = self.weight.operands[0] if isinstance(self.weight, Cast) else self.weight
+        if self.rounding and isinstance(score, Call) and score.op == "mul" and is_float(score.dtype):
+            for rest, factor in score.args, score.args[::-1]:
+                if _LEAST_SCALE <= (scale := float(constant_value(factor) or 0)) <= 1 and score.dtype.itemsize <= 4:
+                    return cast(rest, FLOAT32), scale
+        return self.weight, 1
 
     @property
     def operand_dtype(self) -> DType:

@@ -65,7 +65,7 @@ class Capabilities:
     async_copies: bool = False  # from global to local memory, without passing through registers
     wide_atomics: bool = False  # on 64 bits, and additions of floats in one instruction
     peaks: bool = False  # one instruction gives a maximum that keeps NaN, but not the first of two zeros
-    quick_exp: bool = False
+    quick_exp2: bool = False
     warp_size: int = 0  # neighbouring items that can exchange registers
     matrix_unit: MatrixUnit | None = None
     group_unit: GroupUnit | None = None

@@ -88,7 +88,7 @@ class OpenClTarget:
             async_copies=self.has_async_copies,
             wide_atomics=self.nvidia_capability >= 60,
             peaks=is_ampere,
-            quick_exp=is_ampere,
+            quick_exp2=is_ampere,
             warp_size=32 * is_ampere,
             matrix_unit=MMA_SYNC if is_ampere else None,
             group_unit=WGMMA if self.has_wgmma else None,

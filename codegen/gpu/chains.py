@@ -9,6 +9,7 @@ Steps in which no term counts are left out.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,10 +24,10 @@ from tilewright.codegen.gpu.chain_products import (
     registers,
 )
 from tilewright.codegen.gpu.points import count_of, counting
-from tilewright.codegen.gpu.ring import MOST_BUFFERS, Ring, Steps
+from tilewright.codegen.gpu.ring import MOST_BUFFERS, Ring, Steps, counter_dtype
 from tilewright.codegen.gpu.tiles import check_local_memory, expand_copies
 from tilewright.codegen.gpu.together import BARRIER, combine_across
-from tilewright.codegen.nest import Nest, Publish, Repeat, Update, Wait, When, guarded, in_loops
+from tilewright.codegen.nest import Let, Nest, Publish, Repeat, Update, Wait, When, guarded, in_loops
 from tilewright.dsl.bounds import span
 from tilewright.dsl.chains import LOWEST, ZERO, chain_in, shift_for
 from tilewright.dsl.conditions import FALSE, TRUE, NonNegative, all_of, conjuncts, non_negative
@@ -92,6 +93,7 @@ class TiledChain:
         self._static = all_of([static, *[guard.cond for guard in plan.loops.guards if guard.of_terms]])
         self._step, self._of = _tiling(plan, target, self._static)
         self._target, of = target, self._of
+        self._weight, self._scale = of.chain.scaled  # the peak is kept without that factor too
         if (cores := plan.tensor_cores) and (cores.at != self._step.name or cores.warps != WGMMA.warps):
             raise ScheduleError(
                 f"a chain uses tensor cores at its steps, {self._step.name!r}, with warps = {WGMMA.warps}"
@@ -125,8 +127,21 @@ class TiledChain:
         after = [self._across(each, adding(FLOAT32)) for each in self._sums]
         after += [self._across(self._seen, greatest(FLOAT32))] if of.chain.rounding else []
         nest = (*before, *self._products.start, *self._steps(), *[x for each in after for x in each], *self._repair())
+        nest += assign(of.rows, self._peak, call("mul", self._peak, const(self._scale, FLOAT32)))
         check_local_memory(nest, self._target)
         return expand_copies(nest)
+
+    def in_groups(self, order: Sequence[Loop], body: Nest) -> Nest:
+        """Where later groups see more keys, they start first. The short ones then fill the end of the launch."""
+        limits = [cond.index for cond in conjuncts(self._static) if isinstance(cond, NonNegative)]
+        limits = [index for index in limits if (index.stride(self._step.var) or 0) < 0]
+        loops = [loop for loop in order if loop.kind in ("group", "item")]
+        for at, loop in enumerate(loops):
+            if loop.kind == "group" and any((index.stride(loop.var) or 0) > 0 for index in limits):
+                loops[at] = replace(loop, var=loop.var.fresh())
+                place = cast(loop.extent - 1 - loops[at].var.index, counter_dtype(loop.extent))
+                body = (Let(loop.var, loop.extent, place, body),)
+        return in_loops(loops, body)
 
     def _cleared(self, totals: Sequence[Read]) -> Nest:
         pairs = [(total, each) for total in totals for each in (total, self._excess.get(total)) if each]
@@ -169,7 +184,7 @@ class TiledChain:
         nest: Nest = (
             *declare(dots, weights),
             *self._products.first(dots),
-            *assign(each, weights, own(chain.weight)),
+            *assign(each, weights, own(self._weight)),
             When(is_whole, assign(of.rows, self._seen, _ONE), (*masking, *in_loops(each, (seeing,)))),
             *(self._exponentials(weights) if chain.rounding else ()),
         )
@@ -193,6 +208,10 @@ class TiledChain:
     def _rounded(self, weight: Expr) -> Expr:
         return cast(cast(weight, self._of.chain.rounding or FLOAT32), FLOAT32)
 
+    def _exponential(self, score: Expr, peak: Expr) -> Expr:
+        op, unit = ("quick_exp2", math.log2(math.e)) if self._of.can.quick_exp2 else ("exp", 1)
+        return call(op, call("mul", call("sub", score, shift_for(peak)), const(self._scale * unit, FLOAT32)))
+
     def _exponentials(self, weights: Read) -> Nest:
         """Raises the peak, and turns scores into weights."""
         of = self._of
@@ -202,9 +221,9 @@ class TiledChain:
             *assign(of.rows, top, self._peak),
             *in_loops(each, (Update((top.array,), top.indices, (weights,), greatest(FLOAT32)),)),
             *self._across(top, greatest(FLOAT32)),
-            *assign(of.rows, self._kept, call("quick_exp", call("sub", self._peak, shift_for(top)))),
+            *assign(of.rows, self._kept, self._exponential(self._peak, top)),
             *assign(of.rows, self._peak, top),
-            *assign(each, weights, call("quick_exp", call("sub", weights, shift_for(top)))),
+            *assign(each, weights, self._exponential(weights, top)),
         )
 
     def _add(self, total: Read, part: Read) -> Nest:
@@ -228,9 +247,9 @@ class TiledChain:
         is_spoilt = call("and", call("ne", total, total), call("lt", self._peak, call("neg", LOWEST)))
         part, keys = registers("part", self.tile), replace(of.keys, kind="serial")
         feature = Loop(*chain.inner.axes[0], keys.role, ())
-        value = swap(chain.weight, {chain.inner: dot})
+        value = swap(self._weight, {chain.inner: dot})
         if chain.rounding:
-            value = self._rounded(call("exp", call("sub", value, shift_for(self._peak))))
+            value = self._rounded(self._exponential(value, self._peak))
         term = select(call("and", self._static, self._data), call("mul", weight, chain.value), ZERO)
         one_key = (
             *assign(of.rows, dot, ZERO),

@@ -65,7 +65,9 @@ class Ring:
         """
         lag, one = self.buffers - 1 - (steps.settle.pending if steps.settle else 0), const(1, INT32)
         kept = {
-            loop.var: [Local(f"last_{loop.var.name}{age or ''}", (), _dtype(loop.extent), True) for age in range(lag)]
+            loop.var: [
+                Local(f"last_{loop.var.name}{age or ''}", (), counter_dtype(loop.extent), True) for age in range(lag)
+            ]
             for loop in loops
         }
         turn, copied = (Local(name, (), INT32, True) for name in ("turn", "copied"))  # a bit for each of the last turns
@@ -108,5 +110,5 @@ class Ring:
         return Let(var, as_index(self.buffers), self._turned(turn, by), body)
 
 
-def _dtype(extent: Index) -> DType:
+def counter_dtype(extent: Index) -> DType:
     return INT64 if extent.terms or extent.offset >= 2**30 else INT32

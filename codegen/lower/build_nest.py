@@ -13,7 +13,7 @@ from tilewright.codegen.lower.loaded import hint_loaded
 from tilewright.codegen.lower.states import States
 from tilewright.codegen.lower.transposed_steps import transposable_block, transposed_steps
 from tilewright.codegen.lower.warm_up import with_warm_up
-from tilewright.codegen.nest import Assign, Barrier, Declare, Hint, Nest, Node, Repeat, Update, When, guarded, in_loops
+from tilewright.codegen.nest import Assign, Barrier, Declare, Hint, Nest, Node, Repeat, Update, When, guarded
 from tilewright.dsl.analysis import Role
 from tilewright.dsl.bounds import span
 from tilewright.dsl.conditions import TRUE, NonNegative, all_of, conjuncts, is_zero, non_negative
@@ -78,7 +78,7 @@ class _Builder:
         assert isinstance(stage, Gather) and stage.reduction
         store = self._finish(stage, dict(zip(totals_of(stage.reduction), chain.totals, strict=True)))
         stores = self.loops(chain.tile, [guard for guard in loops.guards if not guard.of_terms], store)
-        return in_loops([loop for loop in loops.order if loop.kind in ("group", "item")], (*chain.nest(), *stores))
+        return chain.in_groups(loops.order, (*chain.nest(), *stores))
 
     def _around(
         self,

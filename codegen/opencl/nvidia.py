@@ -17,7 +17,7 @@ from tilewright.dsl.nodes import Expr
 INSTRUCTIONS = {
     "exchange": 'asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"({}) : "f"({}), "r"((int){}));',
     "peak": 'asm("max.NaN.{kind} %0, %1, %2;" : "={held}"({}) : "{held}"({}), "{held}"({}));',
-    "quick_exp": 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({}) : "f"({} * M_LOG2E_F));',
+    "quick_exp2": 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({}) : "f"({}));',
 }
 
 

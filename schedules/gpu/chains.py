@@ -21,6 +21,7 @@ from tilewright.schedules.sketch import Choices, Sketch
 
 _MOST_COLUMNS, _FEWEST_ROWS, _FEWEST_KEYS = 256, 16, 16
 _FEW_KEYS = 512  # that a few groups walk as soon as several kernels would start
+_FEW_TURNS = 32  # groups for each compute unit
 _LONG = 1024  # the guess for a symbolic number of rows or keys
 
 
@@ -192,6 +193,12 @@ class _Plain:
         along = digits(recipe, "column", columns, {"run": int(choices["across"]) * lanes, "item": lanes, "lane": 1})
         return [down["pair"], along["item"], down["item"]], [down["run"], along["run"], along["lane"]]
 
+    def _has_uneven_end(self, choices: Choices) -> bool:
+        """Under a causal mask, all long groups should start first. That costs reuse in the cache, if there are many."""
+        shape = self.shape
+        turns = size_of([*shape.batch, shape.rows]) / int(choices["rows"]) / self.target.compute_units
+        return self.profile.guards_together(shape.rows, shape.keys) and turns <= _FEW_TURNS
+
     def _finish(self, recipe: Recipe, step: str) -> None:
         pass
 
@@ -205,7 +212,10 @@ class _Plain:
         items, held = self._split(recipe, rows, columns, choices)
         step, key = recipe.split(shape.keys.var.name, int(choices["keys"]), "guard", "step", "lane", "key")
         recipe.reorder([whole, group, *items, step, key, *held])
-        recipe.bind(recipe.order[: recipe.order.index(group) + 1], "group")
+        groups = recipe.order[: recipe.order.index(group) + 1]
+        if self._has_uneven_end(choices):
+            recipe.reorder(groups := [group, *groups[:-1]])
+        recipe.bind(groups, "group")
         recipe.bind(items, "item")
         recipe.unroll(held)
         recipe.add(d.TileChain(step, int(choices["buffers"])))

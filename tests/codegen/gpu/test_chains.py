@@ -64,7 +64,8 @@ def test_plain_attention_is_one_kernel_that_stores_no_scores(mask, normalised_fi
 
 def test_a_causal_mask_ends_the_steps_at_the_diagonal():
     kernel = with_sketch(H200, program_of(attend, *tensors(512, 512), mask="causal"), "chain", rows=64, keys=32)
-    assert "for key_step in range(2 * row_group + 2):" in kernel.source("loops")
+    assert "for key_step in range(2 * row_group_2 + 2):" in kernel.source("loops")
+    assert "with row_group_2 = int32(-row_group + 7):" in kernel.source("loops")  # the longest starts first
 
 
 def test_a_value_that_is_not_finite_reaches_only_the_rows_that_see_it():

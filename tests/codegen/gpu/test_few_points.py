@@ -83,6 +83,14 @@ def test_nvidia_does_that_in_64_bits_too(cuda, dtype, combine):
     np.testing.assert_array_equal(kernel(at, x), gathered.reference(at, x, bins=300, combine=combine))
 
 
+def test_nvidia_keeps_the_denormals_of_an_atomic_sum(cuda):
+    at, x = np.arange(5000, dtype=np.int32) % 300, np.full(5000, 2.0**-140, np.float32)
+    adding = tw.op(lambda at, x: tw.scatter(300, at.shape, lambda i: at[i], lambda i: x[i]))
+    kernel = tw.compile(adding, at, x, target="cuda")
+    assert "red.global" in kernel.source("ptx")
+    np.testing.assert_array_equal(kernel(at, x), adding.reference(at, x))
+
+
 def test_a_scatter_in_parts_on_a_cpu():
     at, x = np.arange(1000, dtype=np.int32) % 7, np.arange(1000)
     kernel = tw.compile(gathered, at, x, bins=5, combine="add", schedule=tw.Schedule().split_reduction("i", 4))
