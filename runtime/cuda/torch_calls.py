@@ -16,19 +16,13 @@ from tilewright.runtime.cuda.launcher import ALIGNMENT, Plan
 _REMEMBERED_CALLS = 256
 
 
-@functools.cache
-def _streams(card: int) -> dict[int, int]:
-    """The driver's handles by PyTorch's numbers, which are four times as quick to ask for."""
-    return {}
-
-
 class TorchCall:
     """Takes dense tensors on one card. `layouts` holds the shape, strides and dtype of each result."""
 
     def __init__(self, plan: Plan, device: Any, layouts: Sequence[tuple[Any, Any, Any]]) -> None:
-        self._torch = torch = sys.modules["torch"]
-        self.plan, self._index, self._streams = plan, device.index, _streams(device.index)
-        self._current_stream = torch.accelerator.current_stream
+        torch = sys.modules["torch"]
+        # What PyTorch's own generated code calls. The public ways make an object first.
+        self.plan, self._stream = plan, functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
         def allocator(dtype: Any) -> Any:
             return torch.empty(0, dtype=dtype, device=device).new_empty_strided  # needs no keywords, which are slow
@@ -47,14 +41,11 @@ class TorchCall:
             tensor = empty()
             outputs.append(tensor)
             addresses.append(tensor.data_ptr() or data_address(tensor))
-        number = self._current_stream(self._index).stream_id
-        if number not in self._streams:
-            self._streams[number] = self._torch.cuda.current_stream(self._index).cuda_stream
         if plan.scratch_bytes:
             scratch = self._empty_scratch()
-            plan.launch(addresses, scratch.data_ptr(), self._streams[number])
+            plan.launch(addresses, scratch.data_ptr(), self._stream())
         else:
-            plan.launch(addresses, 0, self._streams[number])
+            plan.launch(addresses, 0, self._stream())
         return outputs
 
 

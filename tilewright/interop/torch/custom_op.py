@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
+from torch.autograd import forward_ad
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 from torch.func import debug_unwrap
@@ -17,8 +18,6 @@ from torch.overrides import has_torch_function
 
 from tilewright.dsl.errors import Error
 from tilewright.interop.torch.bridge import Bridge, Parameter, Tensors
-
-_PROBE = torch.empty(0, device="cpu")
 
 
 def _flat(args: Sequence[Any]) -> list[Any]:
@@ -37,8 +36,8 @@ def _has_tangent(tensors: Tensors) -> bool:
 
 
 def _in_forward_mode() -> bool:
-    """Quicker than asking each tensor for its tangent. Outside that mode, anything is its own primal."""
-    return unpack_dual(_PROBE)[0] is not _PROBE  # type: ignore[no-untyped-call]
+    """Quicker than asking each tensor for its tangent. The level is not public: without it, calls just take longer."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 class _Registration:
