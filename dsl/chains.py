@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tilewright.dsl.analysis import factors_in, narrowed, narrowest_float, summed_factors
 from tilewright.dsl.conditions import TRUE
-from tilewright.dsl.dtypes import FLOAT32, DType, is_float, is_narrow_float
+from tilewright.dsl.dtypes import FLOAT32, DType, is_narrow_float
 from tilewright.dsl.expr import (
     OPEN,
     Call,
@@ -75,9 +75,12 @@ class Chain(NamedTuple):
     def scaled(self) -> tuple[Expr, float]:
         """`weight` as a product. A score's constant factor can wait until the peak has been subtracted."""
         score = self.weight.operands[0] if isinstance(self.weight, Cast) else self.weight
-        if self.rounding and isinstance(score, Call) and score.op == "mul" and is_float(score.dtype):
+        if self.rounding and isinstance(score, Call) and score.op == "mul":
             for rest, factor in score.args, score.args[::-1]:
-                if _LEAST_SCALE <= (scale := float(constant_value(factor) or 0)) <= 1 and score.dtype.itemsize <= 4:
+                scale = float(constant_value(factor) or 0)
+                # The peak is scaled in float32, and has to come out as the stages' own.
+                is_alike = score.dtype == FLOAT32 or is_narrow_float(score.dtype) and math.frexp(scale)[0] == 0.5
+                if is_alike and _LEAST_SCALE <= scale <= 1:
                     return cast(rest, FLOAT32), scale
         return self.weight, 1
 

@@ -33,7 +33,7 @@ from tilewright.dsl.chains import LOWEST, ZERO, chain_in, shift_for
 from tilewright.dsl.conditions import FALSE, TRUE, NonNegative, all_of, conjuncts, non_negative
 from tilewright.dsl.dtypes import FLOAT32, INT32
 from tilewright.dsl.errors import ScheduleError
-from tilewright.dsl.expr import Read, Reducer, call, cast, const, select, split_condition, substitute, substitute_cond
+from tilewright.dsl.expr import Read, Reducer, call, cast, const, select, split_condition, substitute
 from tilewright.dsl.expr import replace as swap
 from tilewright.dsl.index import Cond, as_index
 from tilewright.dsl.limits import MOST_ROUNDINGS
@@ -151,11 +151,12 @@ class TiledChain:
         of = self._of
         return combine_across([total], reducer, (), of.rows, of.across, of.items, of.can.warp_size)
 
-    def _throughout(self, loops: Sequence[Loop], cond: Cond, everywhere: bool) -> Cond:
-        """That `cond` holds at every point of `loops`; or, without `everywhere`, that it may hold at some."""
-        extents, found = {loop.var: loop.extent for loop in loops}, []
-        for part in conjuncts(cond):
-            ends = span(part.index, extents, self._of.facts) if isinstance(part, NonNegative) else None
+    def _throughout(self, everywhere: bool) -> Cond:
+        """That all the positions of a group's step count; or, without `everywhere`, that some of them may."""
+        of = self._of
+        extents, found = {loop.var: loop.extent for loop in [*of.items, *of.rows, of.keys]}, []
+        for part in conjuncts(self._static):
+            ends = span(part.index, extents, of.facts) if isinstance(part, NonNegative) else None
             found.append(non_negative(ends.lo if everywhere else ends.hi) if ends else FALSE if everywhere else TRUE)
         return all_of(found)
 
@@ -165,7 +166,7 @@ class TiledChain:
         loop = Repeat(step.var, step.extent, "serial", (), as_index(0), step.extent)
         single: tuple[Nest, Nest, Nest] = (), (*of.ring.single(steps), BARRIER), ()
         before, body, after = of.ring.overlapped([loop], steps) if of.ring.buffers > 1 else single
-        is_needed = self._throughout([*of.items, *of.rows, of.keys], self._static, everywhere=False)
+        is_needed = self._throughout(everywhere=False)
         fetched = tuple(copy for copy in steps.copies if copy.fetch)  # with no step, the queries are still under way
         return (*before, replace(loop, body=guarded(is_needed, body)), *after, Wait(fetched))
 
@@ -178,7 +179,8 @@ class TiledChain:
             return substitute(swap(expr, {chain.inner: dots}), at)
 
         visible = own(call("and", self._static, self._data))
-        is_whole = self._throughout(each, substitute_cond(self._static, at), True) if self._data is TRUE else FALSE
+        # The same for the whole group, since PoCL 3.1 can get this branch wrong where items differ.
+        is_whole = self._throughout(everywhere=True) if self._data is TRUE else FALSE
         seeing = Update((self._seen.array,), self._seen.indices, (select(visible, _ONE, ZERO),), greatest(FLOAT32))
         masking = assign(each, weights, select(visible, weights, LOWEST if chain.rounding else ZERO))
         nest: Nest = (

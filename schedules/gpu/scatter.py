@@ -37,7 +37,8 @@ def atomic_sketch(profile: Profile) -> Sketch | None:
     axis, points, targets = meeting[0], size_of(profile.spatial), max(profile.elements(stage.array), 1)
     is_known = all(dim.fixed for dim in meeting)
     most = min(axis.size, points // targets // _UPDATES_PER_TARGET) if is_known else _ENOUGH_TARGETS // targets
-    most = 1 if any(extent.terms for extent in stage.array.shape) else max(most, 1)
+    is_named = any(array.name == f"{stage.name}_partial" for array in graph.stage_of)  # as the parts would be
+    most = 1 if is_named or any(extent.terms for extent in stage.array.shape) else max(most, 1)
     parts = tuple(4**n for n in range(5) if 4**n <= most)
     default = {"items": usual, "parts": max(n for n in parts if n == 1 or n * targets <= _ENOUGH_TARGETS)}
 

@@ -71,7 +71,7 @@ class Guard:
 
 def why_not_atomic(stage: Stage, target: Target) -> str | None:
     if not target.can.work_groups or not isinstance(stage, Scatter):
-        return "atomic is for a scatter on OpenCL"
+        return "atomic is for a scatter on OpenCL. After split_reduction, that is the stage whose name ends in _partial"
     operation, dtype = stage.reducer.operation(), stage.array.dtype
     if len(stage.arrays) > 1 or operation not in ("add", "maximum", "minimum"):
         return "only a scatter that adds, or keeps the greatest or the least, can be atomic"
@@ -263,6 +263,8 @@ class Loops:
             raise ScheduleError(f"cannot {action} {name!r}: the result depends on the order of its terms")
         if loop.reduces and kind != "unroll" and not summed_in_lanes:
             way_out = "Pick an axis that alone decides one index of the target" if self.scatters else None
+            if way_out and not why_not_atomic(self.stage, target):
+                way_out += ", or use atomic first"
             raise ScheduleError(
                 f"cannot {action.replace('run', f'run {name!r}') if kind == 'parallel' else f'{action} {name!r}'}: "
                 "its iterations update the same element, and would race. "

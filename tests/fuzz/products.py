@@ -67,7 +67,7 @@ def _attention(random, sizes, dtype):
     visible = pick(["j <= i", "j <= i", "j < i", "(j <= i + 3) & (j > i - 20)", "j % 3 != 1", "m[i, j] > 0", "j < 12"])
     style, score = (
         pick(["all", "all", "where", "where", "masked"]),
-        pick(["{} * 0.125", "{} * 0.25 + m[i, j]", "{} / 16"]),
+        pick(["{} * 0.125", "{} * 0.25 + m[i, j]", "{} / 16", "({} + 3000) * 0.3"]),
     )
     score = score.format(f"tw.sum(lambda c: q[a, i, c] * k[a // {group}, j, c], {features})")
     score = f"tw.where({visible}, {score}, -np.inf)" if style == "masked" else score

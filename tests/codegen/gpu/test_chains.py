@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import tilewright as tw
 from tests.codegen.gpu.devices import H200, assert_right, compile_for, small_gpu, values, with_sketch
@@ -152,3 +153,27 @@ def chained(keys=8, across=4):
 def test_refusals(schedule, message):
     with pytest.raises(tw.Error, match=message):
         compile_for(small_gpu(), attend, *tensors(), schedule=schedule)
+
+
+@pytest.mark.parametrize("scale", [0.3, 0.25])
+def test_a_row_of_huge_scores_in_16_bits_stays_finite(scale):
+    @tw.op
+    def padded(q, k, v, mask):
+        scores = (q @ k.mT + mask) * scale
+        powers = tw.exp(scores - scores.max(-1, keepdims=True))
+        return powers @ v / powers.sum(-1, keepdims=True)
+
+    inputs = [x.astype(bfloat16) for x in (*tensors(), np.zeros((40, 50)))]
+    inputs[3][7] = -1e9
+    kernel = compile_for(small_gpu(), padded, *inputs)
+    assert is_one_kernel(kernel)
+    np.testing.assert_allclose(kernel(*inputs).astype("f"), padded.reference(*inputs).astype("f"), atol=0.05)
+
+
+def test_keys_may_be_interleaved():
+    schedule = tw.Schedule().fuse_chain().split("j", 5, into=["key", "step"]).bind("i", "group").bind("e", "item")
+    inputs = tensors(40, 40, 6, 4)
+    kernel = compile_for(
+        small_gpu(), attend, *inputs, mask="causal", schedule=schedule.reorder("step", "key").tile_chain("step")
+    )
+    assert_right(kernel, program_of(attend, *inputs, mask="causal"), inputs)

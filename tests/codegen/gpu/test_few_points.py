@@ -91,6 +91,15 @@ def test_nvidia_keeps_the_denormals_of_an_atomic_sum(cuda):
     np.testing.assert_array_equal(kernel(at, x), adding.reference(at, x))
 
 
+def test_a_scatter_is_still_spread_if_the_name_for_its_parts_is_taken():
+    @tw.op
+    def counted(at):
+        counts = tw.scatter(4, at.shape, lambda i: at[i], lambda i: 1, name="counts")
+        return counts, tw.compute((4,), lambda i: counts[i] + 1, name="counts_partial")
+
+    assert "atomic = true" in compile_for(H200, counted, tw.spec((10**6,), "int32")).source("schedule")
+
+
 def test_a_scatter_in_parts_on_a_cpu():
     at, x = np.arange(1000, dtype=np.int32) % 7, np.arange(1000)
     kernel = tw.compile(gathered, at, x, bins=5, combine="add", schedule=tw.Schedule().split_reduction("i", 4))
