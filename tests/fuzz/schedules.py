@@ -28,7 +28,9 @@ class Loop:
 def sketch_schedule(random, program, target):
     """What the tuner might try."""
     chosen = {}
-    for _, sketches in tunable(program, target)[::-1]:
+    for stage, sketches in tunable(program, target)[::-1]:
+        if stage.name in chosen:  # its consumer has taken it in
+            continue
         sketch = random.choice(sketches)
         for _ in range(5):
             choices = {key: random.choice(values) for key, values in sketch.space.items()}
@@ -46,7 +48,9 @@ def sketch_schedule(random, program, target):
 def product_schedule(random, program, target, precision):
     """Like `sketch_schedule`, but seldom a plain sketch, and with a few changes to choices that fit."""
     chosen = {}
-    for _, sketches in tunable(program, target, precision)[::-1]:
+    for stage, sketches in tunable(program, target, precision)[::-1]:
+        if stage.name in chosen:  # its consumer has taken it in
+            continue
         sketch = random.choices(
             sketches, [1 if "points" in each.name else 12 if "warp" in each.name else 4 for each in sketches]
         )[0]
