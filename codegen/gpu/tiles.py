@@ -115,7 +115,8 @@ def _aligned_run(address: Index, var: Var) -> int:
 
 
 def _following_source(tile: Tile, facts: Facts) -> tuple[Sequence[Loop], int]:
-    address, source = source_address(tile.value, facts), main_read(tile.value) or reads(tile.value)[0]
+    address = source_address(tile.value, facts.over(loop.axis for loop in tile.loops))
+    source = main_read(tile.value) or reads(tile.value)[0]
     order = sorted(tile.loops, key=lambda loop: -step_of(address, loop.var))
     widest = ACCESS_BYTES // min(source.dtype.itemsize, tile.value.dtype.itemsize)
     return order, math.gcd(widest, order[-1].extent.offset, _aligned_run(address, order[-1].var)) if order else 1

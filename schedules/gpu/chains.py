@@ -86,6 +86,7 @@ class _Plain:
 
     def __init__(self, profile: Profile, shape: _Shape) -> None:
         self.profile, self.shape, self.target = profile, shape, profile.target
+        self._is_causal = profile.guards_together(shape.rows, shape.keys)
 
     def _space(self) -> dict[str, tuple[int, ...]]:
         rows = tuple(n for n in (8, 16, 32, 64, 128, 256) if n < 2 * max(self.shape.rows.size, 8))
@@ -167,7 +168,8 @@ class _Plain:
         step = max(self._step_cycles(choices), tiles / costs.cached_bytes)
         step *= max(costs.busy_items / (together * items), 1) ** costs.few_warps
         step += (costs.load_latency * (choices["buffers"] == 1) + costs.step_gap + self._alone(choices)) / together**2
-        cycles = turns * (math.ceil(shape.keys.size / int(choices["keys"])) * step + 3 * costs.load_latency / together)
+        work = max(turns / 2, 1) if self._is_causal and shape.rows.fixed else turns
+        cycles = work * (math.ceil(shape.keys.size / int(choices["keys"])) * step + 3 * costs.load_latency / together)
         return self.profile.beside_memory(cycles / costs.cycles_per_second)
 
     def sketch(self) -> Sketch | None:
@@ -197,7 +199,7 @@ class _Plain:
         """Under a causal mask, all long groups should start first. That costs reuse in the cache, if there are many."""
         shape = self.shape
         turns = size_of([*shape.batch, shape.rows]) / int(choices["rows"]) / self.target.compute_units
-        return self.profile.guards_together(shape.rows, shape.keys) and turns <= _FEW_TURNS
+        return self._is_causal and turns <= _FEW_TURNS
 
     def _finish(self, recipe: Recipe, step: str) -> None:
         pass

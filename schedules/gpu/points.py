@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping
 
 from tilewright.dsl.cached import cached_property
-from tilewright.dsl.expr import Read, reads
+from tilewright.dsl.expr import OPEN, Read, reads
 from tilewright.dsl.index import Index, Var, evaluate_index
 from tilewright.dsl.stages import Scatter
 from tilewright.dsl.tensors import Constant
@@ -186,6 +186,10 @@ class _Points:
         window = size_of(self.profile.taps) if self.profile.factors and self.profile.taps else max(space["taps"])
         fitting = [taps for taps in space["taps"] if taps <= window and self._fits(choices | {"taps": taps}, 0.6)]
         choices["taps"] = max(fitting, default=1)
+        if any(
+            extent is OPEN for _, extent in self.stage.reduce_axes
+        ):  # a block would run as long as its longest point
+            return choices
         most_points = self.widest * (4 if self.terms else 1.5)
         if self.profile.factors:
             most_points = 64 if self.profile.target.nvidia_capability else 32

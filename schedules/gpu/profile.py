@@ -13,7 +13,7 @@ from tilewright.schedules.patterns import Dim, Pattern, size_of
 from tilewright.schedules.recipe import Recipe
 
 WARP = 32
-_LARGE_STAGE = 2**20  # points and terms
+_LARGE_STAGE = 2**22  # points and terms
 
 
 class Profile(Pattern):
@@ -31,11 +31,11 @@ class Profile(Pattern):
 
     def _large_sizes(self) -> dict[str, int]:
         """Sizes that would keep the device busy. With smaller ones, a call takes about a launch in any schedule."""
-        axes = [axis for axis in self.stage.axes + self.stage.reduce_axes if axis.extent is not OPEN]
-        guessed = [{var.name for var in axis.extent.variables} - self.typical.keys() for axis in axes]
-        known = points([axis for axis, sizes in zip(axes, guessed, strict=True) if not sizes], self.typical)
-        each = (_LARGE_STAGE / max(known, 1)) ** (1 / max(sum(map(bool, guessed)), 1))
-        return {name: max(round(each), ASSUMED_SIZE) for sizes in guessed for name in sizes}
+        axes, size = self.stage.axes + self.stage.reduce_axes, ASSUMED_SIZE
+        unknown = {var.name for _, extent in axes if extent is not OPEN for var in extent.variables if var.is_size}
+        while size < _LARGE_STAGE and points(axes, dict.fromkeys(unknown, size) | self.typical) < _LARGE_STAGE:
+            size *= 2
+        return dict.fromkeys(unknown, size)
 
     def seconds(self, instructions_per_term: float, items: float, sector_visits: float = 1) -> float:
         """Each further store that touches the same 32-byte sector costs about a third of writing it."""
