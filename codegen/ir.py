@@ -183,6 +183,8 @@ class Check:
 class Barrier:
     """The work-group waits here, and sees each other's writes to local memory."""
 
+    in_warp: bool = False
+
 
 @dataclass(frozen=True)
 class Instruction:

@@ -83,6 +83,8 @@ class Hint:
 class Barrier:
     """Every item of the work-group waits here, and then sees what the others wrote to local memory."""
 
+    in_warp: bool = False  # only the items of each warp wait for each other
+
 
 class Issue(NamedTuple):
     """One use of an intrinsic. Each operand is a vector of these values, and the result's lanes go to `results`."""

@@ -155,7 +155,7 @@ def nest_lines(nest: Nest, spell: _Speller | None = None) -> Iterator[str]:
             case Hint(array, at):
                 yield f"prefetch({spell(Read(array, at))})"
             case Barrier():
-                yield "barrier()"
+                yield "warp_barrier()" if node.in_warp else "barrier()"
             case Intrinsic(op, issues):
                 operands = dict.fromkeys(read.array.name for read in reads(*evaluated(node)))
                 yield f"{issues[0].results[0].array.name} = {op}({', '.join(operands)})  # {len(issues)} times"

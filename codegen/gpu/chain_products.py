@@ -16,8 +16,7 @@ from tilewright.codegen.gpu.points import Point, at_point, count_of, counting, f
 from tilewright.codegen.gpu.ring import Ring
 from tilewright.codegen.gpu.tensor_cores import as_stored, needs_rounding
 from tilewright.codegen.gpu.tiles import Tile, copy_of, guarded_operand
-from tilewright.codegen.gpu.together import BARRIER
-from tilewright.codegen.nest import Assign, AsyncCopy, Declare, Nest, Settle, Update, Wait, in_loops
+from tilewright.codegen.nest import Assign, AsyncCopy, Barrier, Declare, Nest, Settle, Update, Wait, in_loops
 from tilewright.dsl.chains import ZERO as NOTHING
 from tilewright.dsl.chains import Chain
 from tilewright.dsl.conditions import less
@@ -192,13 +191,12 @@ class PlainProducts:
         return (*cleared, *self._product(self._queries, self._keys, self._features, own, dots))
 
     def second(self, weights: Read, totals: Read) -> Nest:
-        of = self._of
+        of, warp = self._of, self._of.can.warp_size
+        sharing = flat_index(of.items).coefficient(of.across.var) * of.across.extent.offset  # a span of items
+        in_warp = bool(warp and sharing) and warp % sharing == 0 == count_of(of.items) % warp
         handed = assign([of.own_keys, *of.rows], self._weights.at(self.key), weights)
-        return (
-            *handed,
-            BARRIER,
-            *self._product(self._weights, self._values, of.keys.extent.offset, of.columns, totals),
-        )
+        product = self._product(self._weights, self._values, of.keys.extent.offset, of.columns, totals)
+        return (*handed, Barrier(in_warp), *product)
 
 
 class GroupProducts:

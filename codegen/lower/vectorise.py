@@ -137,7 +137,7 @@ class Vectoriser:
                 case Let():
                     self._let(node, context)
                 case Barrier():
-                    self.code.add(ir.Barrier())
+                    self.code.add(ir.Barrier(node.in_warp))
                 case Intrinsic():
                     self._intrinsic(node, context)
                 case Repeat():

@@ -132,7 +132,7 @@ class _Kernel(Writer):
             case ir.Allocate(buffer):
                 self._allocate(buffer)
             case ir.Barrier():
-                self.do("barrier(CLK_LOCAL_MEM_FENCE);")
+                self.do(nvidia.WARP_BARRIER if statement.in_warp else "barrier(CLK_LOCAL_MEM_FENCE);")
             case ir.Instruction() | ir.Multiply():
                 write_overlapped(statement, self, lambda address: self._access(address, 1, None))
             case ir.Check():

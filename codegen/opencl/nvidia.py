@@ -19,6 +19,7 @@ INSTRUCTIONS = {
     "peak": 'asm("max.NaN.{kind} %0, %1, %2;" : "={held}"({}) : "{held}"({}), "{held}"({}));',
     "quick_exp2": 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({}) : "f"({}));',
 }
+WARP_BARRIER = 'asm volatile("bar.warp.sync -1;" ::: "memory");'
 
 
 def matrix_type(dtype: DType) -> str:

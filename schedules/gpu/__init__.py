@@ -48,7 +48,7 @@ def sketches(stage: Stage, graph: Graph, target: OpenClTarget) -> list[Sketch]:
     if isinstance(stage, Scan):
         return [scan_sketch(profile, alone=False)]
     if chains := chain_sketches(profile):  # any other sketch would compute each score once for each column
-        return [*sorted(chains, key=_cost), single_points(profile)]
+        return [*chains, single_points(profile)]
     if atomic := atomic_sketch(profile):
         # Without atomics, each update waits for memory, and only many work-items hide that.
         apart = size_of([dim for dim in profile.spatial if dim.var in profile.analysis.independent])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.dsl.chains import Chain, chain_in
@@ -75,8 +76,11 @@ def chain_sketches(profile: Profile) -> list[Sketch]:
     if (shape := _shape(profile)) is None:
         return []
     may_round = shape.chain.operand_dtype != FLOAT32 or profile.graph.precision == "tf32"
-    kinds = [_Plain, *[_OnGroupUnit] * bool(profile.target.can.group_unit and may_round)]
-    return [sketch for kind in kinds if (sketch := kind(profile, shape).sketch())]
+    plain = _Plain(profile, shape).sketch()
+    on_unit = _OnGroupUnit(profile, shape).sketch() if profile.target.can.group_unit and may_round else None
+    if plain and on_unit:  # the plain estimate is too low for the few small groups with which it could win
+        plain = replace(plain, cost=max(plain.cost, 1.1 * on_unit.cost))
+    return [sketch for sketch in (on_unit, plain) if sketch]
 
 
 class _Plain:
@@ -213,10 +217,9 @@ class _Plain:
         whole, columns = recipe.split(recipe.fuse(names(shape.columns)), width, "pad", "group", "tile", "column")
         items, held = self._split(recipe, rows, columns, choices)
         step, key = recipe.split(shape.keys.var.name, int(choices["keys"]), "guard", "step", "lane", "key")
-        recipe.reorder([whole, group, *items, step, key, *held])
-        groups = recipe.order[: recipe.order.index(group) + 1]
-        if self._has_uneven_end(choices):
-            recipe.reorder(groups := [group, *groups[:-1]])
+        groups = [*[x for x in recipe.order if x not in (whole, group, *items, step, key, *held)], whole]
+        groups = [group, *groups] if self._has_uneven_end(choices) else [*groups, group]
+        recipe.reorder([*groups, *items, step, key, *held])
         recipe.bind(groups, "group")
         recipe.bind(items, "item")
         recipe.unroll(held)

@@ -145,6 +145,8 @@ def _statement(match):
         shown = [f"em_words[EM_ITEM * 6 + {n}] = {word};" for n, word in enumerate(values[4:])]
         added = [f"{total} += em_mma(em_words, {n}, {_KINDS[found[1]]});" for n, total in enumerate(values[:4])]
         return " ".join([*shown, "EM_MEET;", *added, "EM_MEET;"])
+    if "bar.warp.sync" in instructions:
+        return "EM_MEET;"
     if "shfl.sync.bfly" in instructions:
         shown, taken = f"em_words[EM_ITEM] = as_uint({values[1]});", f"as_float(em_words[EM_ITEM ^ {values[2]}])"
         return f"{shown} EM_MEET; {values[0]} = {taken}; EM_MEET;"

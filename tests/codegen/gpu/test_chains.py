@@ -1,5 +1,7 @@
 """Attention and its kin as one kernel."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -177,3 +179,15 @@ def test_keys_may_be_interleaved():
         small_gpu(), attend, *inputs, mask="causal", schedule=schedule.reorder("step", "key").tile_chain("step")
     )
     assert_right(kernel, program_of(attend, *inputs, mask="causal"), inputs)
+
+
+@pytest.mark.parametrize(("target", "in_warp"), [(H200, True), (dataclasses.replace(H200, nvidia_capability=0), False)])
+def test_weights_change_hands_within_a_warp_where_the_target_has_warps(target, in_warp):
+    kernel = with_sketch(target, program_of(attend, *tensors(512, 512)), "chain", rows=64, keys=32, across=8)
+    assert ("warp_barrier()" in kernel.source("loops")) == in_warp
+
+
+def test_a_chain_fetches_its_values_in_wide_runs():
+    kernel = compile_for(H200, ops.attention, *[tw.spec((64, 2048, 64))] * 3)
+    fetches = [line for line in kernel.source("loops").splitlines() if "fetch(v[" in line]
+    assert fetches and all("count=4" in line for line in fetches)
