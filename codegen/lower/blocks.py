@@ -12,6 +12,7 @@ it, so no term may pass through more than `MOST_ROUNDINGS` of them, whatever the
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -81,9 +82,13 @@ def _blocks(loops: list[Loop], room: int) -> Level:
         return steps * inside + merges <= room
 
     # Whole blocks have a trip count that the target's own compiler knows, and powers of two suit unknown extents.
-    lengths = [steps for steps in range(most // inside, 0, -1) if steps * inside >= min(_SHORTEST_BLOCK, most // 2)]
-    is_even = [steps for steps in lengths if (extent % steps == 0 if extent < math.inf else steps.bit_count() == 1)]
-    steps = next((each for each in is_even + lengths if is_plain(each)), next(iter(is_even + lengths), 1))
+    lengths = range(most // inside, max(math.ceil(min(_SHORTEST_BLOCK, most // 2) / inside), 1) - 1, -1)
+    if extent < math.inf:
+        even = [steps for steps in lengths if extent % steps == 0]
+        steps = next(filter(is_plain, itertools.chain(even, lengths)), next(itertools.chain(even, lengths), 1))
+    else:  # no length is plain, and in 16 bits there are a million of them
+        power = 1 << lengths.start.bit_length() - 1
+        steps = power if power in lengths else next(iter(lengths), 1)
     if steps == 1:
         return Level(loops[: at + 1], loops[at + 1 :], not is_plain(1), math.inf)
     block = Loop(
