@@ -1,6 +1,7 @@
 """Files of format version 1 must open for ever. Never rebuild those in this folder; add a folder for a new version.
 
-The kernel files hold `lookup` below for x of shape (H, W): one for x86-64-v2 and aarch64, one for OpenCL.
+The kernel files hold `lookup` below for x of shape (H, W): one for x86-64-v2 and aarch64, one for OpenCL, and one
+for OpenCL that also has kernels with 32-bit indices.
 """
 
 import sys
@@ -12,7 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilewright as tw
 from tests.c_programs import FOREIGN, NATIVE, build_and_run
+from tilewright.dsl.index import size_var
 from tilewright.export import export
+from tilewright.runtime.kernel import artifact_of
 
 FOLDER = Path(__file__).parent
 TABLE = np.arange(10, dtype=np.float32) ** 2
@@ -38,7 +41,18 @@ def blur(x):
 def test_the_kernel_files_load_and_run(target):
     if target == "cpu" and sys.platform != "linux":
         pytest.skip("the file is for Linux")
-    kernel = tw.load(FOLDER / f"lookup_{target}.twk")
+    assert_looks_up(tw.load(FOLDER / f"lookup_{target}.twk"))
+
+
+def test_a_kernel_file_keeps_its_32_bit_kernels_for_the_sizes_that_they_reach(opencl):
+    kernel = tw.load(FOLDER / "lookup_narrow_opencl.twk")
+    assert_looks_up(kernel)
+    code, h, w = artifact_of(kernel).code, size_var("H"), size_var("W")
+    assert code.kernels_for({h: 11, w: 23}) == code.narrow_kernels != ()
+    assert code.kernels_for({h: 2**16, w: 2**15}) == tuple(launch.kernel for launch in code.launches)
+
+
+def assert_looks_up(kernel):
     assert (kernel.name, kernel.attributes) == ("lookup", {"steps": (2, 5)})
     assert kernel.inputs == (tw.spec(("H", "W"), "int32"),)
     for x in X, X[::-1, 1:]:

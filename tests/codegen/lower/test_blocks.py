@@ -8,8 +8,12 @@ import pytest
 import tilewright as tw
 from tests.fuzz.case import Case, compiled, traced
 from tilewright import ops
+from tilewright.codegen.lower.blocks import chain, next_level
 from tilewright.compiler import compile_program
+from tilewright.dsl.analysis import Role
+from tilewright.dsl.index import fresh_var, size_var
 from tilewright.runtime.target_names import resolve_target
+from tilewright.schedules.plan.loops import Loop
 
 EPS = float(np.finfo("float32").eps)
 
@@ -59,6 +63,12 @@ def test_fixed_lengths(count, dtype):
 
 def test_a_short_sum_has_one_accumulator():
     assert tw.compile(total, tw.spec((198,)), schedule=SCHEDULES["plain"]).source("loops").count("allocate") == 1
+
+
+@pytest.mark.parametrize(("room", "length"), [(198, 128), (198 * 2**13, 2**20), (2**20 + 3, 2**19), (2**20 + 4, 2**20)])
+def test_a_sum_of_unknown_length_takes_the_longest_power_of_two_that_leaves_room_to_compensate(room, length):
+    level = next_level([Loop(fresh_var("r"), size_var("n").index, Role.TERM, (0,))], True, room)
+    assert level.compensated and chain(level.inner) == length
 
 
 @pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan, 3e38])
