@@ -26,6 +26,13 @@ _NARROW_START = "// The same, with 32-bit indices.\nkernel"
 _POCL_GUARD = """#ifdef POCL_DEVICE_ADDRESS_BITS
 #define for _Pragma("clang loop vectorize(disable)") for
 #endif"""
+# After a barrier that may be skipped, PoCL 3 can send all items the way that the first takes, unless they meet again.
+_REJOIN = "TW_REJOIN"
+_REJOIN_MACRO = f"""#ifdef POCL_DEVICE_ADDRESS_BITS
+#define {_REJOIN} barrier(CLK_LOCAL_MEM_FENCE)
+#else
+#define {_REJOIN}
+#endif"""
 
 
 def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
@@ -50,12 +57,21 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
     body = "\n\n".join(kernels)
     preamble = [text for word, text in (PREAMBLES | FLOAT_UPDATES).items() if re.search(rf"\b{word}\d*\b", body)]
     preamble += [_POCL_GUARD] if "for (" in body else []
+    preamble += [_REJOIN_MACRO] if _REJOIN in body else []
     preamble += [HOPPER_GUARD] if HOPPER_MARK in body else []
     source = "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *preamble, "", body, ""])
     wide, narrow = tuple(launches[: len(module.steps)]), launches[len(module.steps) :]
     assert all(replace(a, kernel=b.kernel) == b for a, b in zip(wide, narrow, strict=False)), "their arguments differ"
     narrow_names = tuple(launch.kernel for launch in narrow)
     return OpenClCode(target, source, wide, module.temporaries, frozenset(images), narrow_names, module.reach)
+
+
+def _may_skip_barrier(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.For):
+        may_skip = ir.constant_lanes(statement.start) is None or ir.constant_lanes(statement.stop) is None
+    else:
+        may_skip = isinstance(statement, ir.If)
+    return may_skip and any(isinstance(x, ir.Barrier) and not x.in_warp for x in ir.statements((statement,)))
 
 
 class _Kernel(Writer):
@@ -97,6 +113,8 @@ class _Kernel(Writer):
     def _statements(self, block: ir.Block) -> None:
         for statement in block:
             self._statement(statement)
+            if _may_skip_barrier(statement):
+                self.do(f"{_REJOIN};")
 
     def _statement(self, statement: ir.Statement) -> None:
         match statement:

@@ -42,6 +42,16 @@ def tiled(tail="guard", **sharing):
     return schedule.share("a", "step", **sharing).share("b", "step", **sharing)
 
 
+@pytest.mark.parametrize(("side", "inputs", "taps"), [(4, 4, 3), (3, 3, 3), (3, 4, 5)])
+def test_items_go_their_own_ways_after_barriers_that_may_be_skipped(side, inputs, taps):
+    """The group's phase decides how many taps it takes, and only some of its items have a share in the last one."""
+    x, w = values(1, side, side, inputs), values(inputs, 8, taps, taps)
+    program = program_of(ops.deconv2d, x, w, stride=2, layout="NHWC")
+    kernel = compiler.compile_traced(program, small_gpu(), None, "exact")
+    assert "TW_REJOIN;" in kernel.source("opencl")
+    assert_right(kernel, program, [x, w])
+
+
 @pytest.mark.parametrize(("tail", "double"), [("guard", False), ("guard", True), ("pad", True), ("peel", False)])
 def test_shared_tiles_cover_ragged_edges(tail, double):
     a, b = values(21, 37), values(37, 18)
