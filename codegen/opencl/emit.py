@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import assert_never
 
 from tilewright.codegen import ir
-from tilewright.codegen.opencl import nvidia
+from tilewright.codegen.opencl import nvidia, pocl
 from tilewright.codegen.opencl.atomics import FLOAT_UPDATES, atomic_update
 from tilewright.codegen.opencl.memory import Access
 from tilewright.codegen.opencl.overlapped import HOPPER_GUARD, write_overlapped
@@ -22,17 +22,6 @@ from tilewright.runtime.targets import OpenClTarget
 _NAME_BEFORE_SERIAL = re.compile(r"\b[a-z][a-z0-9_]*(?=_\d+\b)")
 # In the keyword's other spelling, so that `__kernel` still occurs once for each different step.
 _NARROW_START = "// The same, with 32-bit indices.\nkernel"
-# PoCL on LLVM 15 may restart the counter for the rest of a vectorised loop. Code for any device may come to run there.
-_POCL_GUARD = """#ifdef POCL_DEVICE_ADDRESS_BITS
-#define for _Pragma("clang loop vectorize(disable)") for
-#endif"""
-# After a barrier that may be skipped, PoCL 3 can send all items the way that the first takes, unless they meet again.
-_REJOIN = "TW_REJOIN"
-_REJOIN_MACRO = f"""#ifdef POCL_DEVICE_ADDRESS_BITS
-#define {_REJOIN} barrier(CLK_LOCAL_MEM_FENCE)
-#else
-#define {_REJOIN}
-#endif"""
 
 
 def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
@@ -56,22 +45,14 @@ def emit_opencl(module: ir.Module, target: OpenClTarget) -> OpenClCode:
         images.update(place - module.first_constant for place, buffer in buffers.items() if buffer.memory == "image")
     body = "\n\n".join(kernels)
     preamble = [text for word, text in (PREAMBLES | FLOAT_UPDATES).items() if re.search(rf"\b{word}\d*\b", body)]
-    preamble += [_POCL_GUARD] if "for (" in body else []
-    preamble += [_REJOIN_MACRO] if _REJOIN in body else []
+    preamble += [pocl.LOOP_GUARD] if "for (" in body else []
+    preamble += [pocl.REJOIN_MACRO] if pocl.REJOIN in body else []
     preamble += [HOPPER_GUARD] if HOPPER_MARK in body else []
     source = "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *preamble, "", body, ""])
     wide, narrow = tuple(launches[: len(module.steps)]), launches[len(module.steps) :]
     assert all(replace(a, kernel=b.kernel) == b for a, b in zip(wide, narrow, strict=False)), "their arguments differ"
     narrow_names = tuple(launch.kernel for launch in narrow)
     return OpenClCode(target, source, wide, module.temporaries, frozenset(images), narrow_names, module.reach)
-
-
-def _may_skip_barrier(statement: ir.Statement) -> bool:
-    if isinstance(statement, ir.For):
-        may_skip = ir.constant_lanes(statement.start) is None or ir.constant_lanes(statement.stop) is None
-    else:
-        may_skip = isinstance(statement, ir.If)
-    return may_skip and any(isinstance(x, ir.Barrier) and not x.in_warp for x in ir.statements((statement,)))
 
 
 class _Kernel(Writer):
@@ -110,11 +91,13 @@ class _Kernel(Writer):
             self.arguments[buffer.position] = buffer, self.fresh(buffer.name)
         return Access(self, self.arguments[buffer.position][1], address, lanes, mask)
 
-    def _statements(self, block: ir.Block) -> None:
-        for statement in block:
+    def _statements(self, block: ir.Block, owner: ir.For | ir.If | None = None) -> None:
+        for position, statement in enumerate(block):
             self._statement(statement)
-            if _may_skip_barrier(statement):
-                self.do(f"{_REJOIN};")
+            if pocl.rejoins_after(block, position):
+                self.do(f"{pocl.REJOIN};")
+        if owner and pocl.rejoins_at_end(block, owner):
+            self.do(f"{pocl.REJOIN};")
 
     def _statement(self, statement: ir.Statement) -> None:
         match statement:
@@ -138,15 +121,15 @@ class _Kernel(Writer):
                     first = nvidia.hidden(first, kind)
                 with self.braces(f"for ({kind} {name} = {first}; {name} < {last}; {name}++)"):
                     self.values[counter] = [name]
-                    self._statements(body)
+                    self._statements(body, statement)
                     if statement.interruptible and self.checks:
                         self.do("if (*(volatile __global int *)tw_failure) break;")
             case ir.If(cond, then, otherwise):
                 with self.braces(f"if ({self.scalar(cond)})"):
-                    self._statements(then)
+                    self._statements(then, statement)
                 if otherwise:
                     with self.braces("else"):
-                        self._statements(otherwise)
+                        self._statements(otherwise, statement)
             case ir.Allocate(buffer):
                 self._allocate(buffer)
             case ir.Barrier():

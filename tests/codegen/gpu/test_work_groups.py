@@ -52,6 +52,40 @@ def test_items_go_their_own_ways_after_barriers_that_may_be_skipped(side, inputs
     assert_right(kernel, program, [x, w])
 
 
+def test_guarded_stores_that_end_a_block_with_barriers_stay_guarded():
+    """Some groups have no point at all, and the last channels of a tile lie beyond the result."""
+    x, w, b = values(1, 16, 8, 8), values(16, 20, 1, 1), values(20)
+    schedule = tw.Schedule().split("c", 16, into=["c0", "c1"], tail="pad").split("c1", 4, into=["down", "rows"])
+    schedule.fuse("y", "x").split("y_x", 8, into=["p0", "p1"], tail="pad").split("p1", 4, into=["across", "columns"])
+    schedule.split("i", 16, into=["step", "depth"], tail="pad")
+    groups = ["p0", "y_phase", "x_phase", "c0"]
+    schedule.reorder("n", *groups, "down", "across", "ky", "kx", "step", "depth", "rows", "columns")
+    for loop in groups:
+        schedule.bind(loop, "group")
+    schedule.bind("down", "item").bind("across", "item").unroll("rows").vectorize("columns")
+    schedule.share("w", "step").share("x", "step")
+    kernel = tw.compile(ops.deconv2d, x, tw.const(w), tw.const(b), stride=2, target="opencl", schedule=schedule)
+    both = tw.to_device(np.full((2, 20, 15, 15), 7, "float32"))
+    kernel(tw.to_device(x), out=both[:1])
+    result, beyond = both.get()
+    np.testing.assert_allclose(result, ops.deconv2d.reference(x, w, b, stride=2)[0], atol=1e-4)
+    assert (beyond == 7).all()
+
+
+def test_unrolled_steps_under_one_condition_rejoin_once():
+    """PoCL would take time that doubles with each."""
+
+    @tw.op
+    def spread(x):
+        return tw.scan(x.shape, lambda before, t, i: before[5] + x[t, i], axis=0, init=1)
+
+    steps = tw.Schedule().split("t", 16, into=["block", "step"], tail="peel").unroll("step").bind("i", "item")
+    x = values(37, 13)
+    kernel = tw.compile(spread, x, target="opencl", schedule=steps)
+    assert kernel.source("opencl").count("TW_REJOIN;") == 1
+    np.testing.assert_allclose(kernel(x), spread.reference(x), atol=1e-4)
+
+
 @pytest.mark.parametrize(("tail", "double"), [("guard", False), ("guard", True), ("pad", True), ("peel", False)])
 def test_shared_tiles_cover_ragged_edges(tail, double):
     a, b = values(21, 37), values(37, 18)
