@@ -83,6 +83,26 @@ def found(title, body, tensors, *stages, **rest):
 
 FOUND = [
     found(
+        "a group of two items, whose code PoCL copied for each",
+        """
+        place = lambda p, q, t, u: (p, q + 2 * (3 - u))
+        s = tw.scatter((2, 25), (5, 11, 5, 3), place, lambda p, q, t, u: x[10 - q, 3 * t + 2 * u].astype("float16"))
+        return tw.compute((13,), lambda i: tw.sum(lambda r: s[r // 2, 2], 4))
+        """,
+        [(22, 17)],
+        """stage1_sum1 = [
+          { split = "u", by = 2, into = ["uo", "ui"], tail = "peel" },
+          { split = "uo", by = 2, into = ["uoo", "uoi"] },
+          { reduce_across = "ui" },
+          { vectorize = "uoi" },
+          { vectorize = "t" },
+          { split = "q", by = 8, into = ["qo", "qi"], tail = "pad" },
+          { unroll = "qi" },
+        ]""",
+        target="opencl",
+        seed=32,
+    ),
+    found(
         "a clamped counter in the rest of a loop that PoCL vectorised",
         "return tw.compute((3, 2, x.shape[0] - 3), lambda k, i, j: x[tw.maximum(j - 1, 0) + 1])",
         [(("n",), "uint16", False)],
