@@ -90,8 +90,13 @@ def test_a_thousand_compiles_leak_less_than_25_megabytes():
 
 def test_opencl_devices_by_index_and_name(opencl):
     listed = [target for target in list_targets() if isinstance(target, OpenClTarget)]
-    assert [resolve_target(f"opencl:{n}") for n in range(len(listed))] == listed
-    assert all(resolve_target(target.name).device == target.device for target in listed)
+    for index, (target, device) in enumerate(zip(listed, devices.all_devices(), strict=True)):
+        if devices.flaw_of(device):  # as the PoCL from pip is, on a newer CPU
+            with pytest.raises(tw.Error, match="choose another target"):
+                resolve_target(f"opencl:{index}")
+        else:
+            assert resolve_target(f"opencl:{index}") == target
+            assert resolve_target(target.name).device == target.device
     for wrong in "opencl:99", "opencl:no such device":
         with pytest.raises(tw.Error, match="no OpenCL device matches .*opencl:0 is"):
             resolve_target(wrong)

@@ -49,11 +49,13 @@ def test_only_a_variant_that_won_is_a_challenger_and_it_takes_the_tuned_choices(
     assert not task.challengers()
 
     task.rewrites.record(winner.pick, task.rewrites.scaled(winner.pick, Outcome("ok", 3.0, beside=4.0)))
-    assert [each.directives for each in task.challengers()] == [winner.directives]
+    untuned = [each.directives for each in task.challengers()]  # on some CPUs, the usual choices make a second
+    assert untuned[0] == winner.directives
+    assert all(layouts(each) == layouts(winner.directives) for each in untuned)
 
     for unit in task.units:
         for seconds in (2.0, 1.0):
             unit.record(unit.search.propose(hurry=True).pick, Outcome("ok", seconds))
     usual, plain, tuned = [each.directives for each in task.challengers()]
-    assert layouts(usual) != layouts(plain) == layouts(tuned) and plain != tuned
+    assert layouts(usual) != layouts(plain) == layouts(tuned) and plain == winner.directives and tuned not in untuned
     assert_right(task, tuned)
